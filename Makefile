@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TORCH := torch==2.13.0
+
+.PHONY: demo test lint bench
+
+demo: .venv/has-demo
+	$(BIN)/python examples/demo.py
+
+test: .venv/has-dev
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/has-dev
+	$(BIN)/python -m benchmarks.speed
+
+.PRECIOUS: .venv/has-%
+.venv/has-%: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install $(TORCH) --editable ".[$*]"
+	touch $@
