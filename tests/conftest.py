@@ -1,0 +1,43 @@
+"""Settings for the whole run, and `lib`, the fixture that runs one test body on every library.
+
+    def test_relu(lib):
+        assert lib.run(og.relu, np.float32([-1, 2])).tolist() == [0, 2]
+
+`@pytest.mark.needs("autodiff")` leaves out the libraries that lack an ability; see libraries.py.
+`pytest -k cuda` selects the runs on a GPU, which exist only where there is one.
+"""
+
+import os
+import tempfile
+
+import pytest
+
+# Set before JAX is imported. An implicit promotion in our code is then an error.
+os.environ["JAX_NUMPY_DTYPE_PROMOTION"] = "strict"
+os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # torch shares the GPU
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(*abilities): what `lib` must be able to do")
+    # Workers inherit the variable, so they share one cache. Set it yourself to keep a warm one.
+    if "OGIVE_CACHE_DIR" not in os.environ:
+        cache = tempfile.TemporaryDirectory(prefix="ogive-tests-")
+        config.add_cleanup(cache.cleanup)
+        os.environ["OGIVE_CACHE_DIR"] = cache.name
+
+
+def pytest_generate_tests(metafunc):
+    if "lib" in metafunc.fixturenames:
+        from tests.libraries import available
+
+        needs = {need for mark in metafunc.definition.iter_markers("needs") for need in mark.args}
+        able = [library for library in available() if needs <= library.abilities]
+        assert able, f"no library has all of {needs}"
+        metafunc.parametrize("lib", able, ids=[library.name for library in able], indirect=True)
+
+
+@pytest.fixture
+def lib(request):
+    with request.param.active():
+        yield request.param
