@@ -98,7 +98,7 @@ class Jax(NumPy):
         return np.asarray(array)
 
     def run(self, fn, *args, **kwargs):
-        """Under jit, with arrays traced and all else static; in 32-bit mode if no array is wider."""
+        """Under jit, with arrays traced and all else static; in 32-bit mode if none is wider."""
         leaves, tree = jax.tree.flatten((args, kwargs))
         arrays = {index: leaf for index, leaf in enumerate(leaves) if is_array(leaf)}
 

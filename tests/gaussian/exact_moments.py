@@ -1,0 +1,150 @@
+"""Gaussian moments by mpmath quadrature of the textbook definitions, stored in exact_moments.csv.
+
+`python -m tests.gaussian.exact_moments` writes the file again, in a few minutes.
+"""
+
+import csv
+import functools
+import itertools
+from pathlib import Path
+
+import mpmath as mp
+
+from benchmarks.accuracy.definitions import CATALOGUE, defaults
+
+STORE = Path(__file__).with_suffix(".csv")
+
+# (bias, scale). Values are stored at all of them, and two derivatives at the first.
+POINTS = [
+    (0.375, 1.25),
+    (0, 1),
+    (3, 0.25),
+    (-6, 1),
+    (0.25, 2**-10),
+    (-1, -2.5),
+    (1.5, 10),
+    (-20, 4),
+    (7, -50),
+    (-50, 50),
+]
+
+# Every parameter away from its default, and exact in float32.
+PARAMS = {
+    "softplus": {"beta": 2.5},
+    "soft_exponential": {"alpha": 0.125},
+    "isru": {"alpha": 3.0},
+    "isrlu": {"alpha": 0.375},
+    "prelu": {"alpha": -0.75},
+    "leaky_relu": {"alpha": 0.125},
+    "srelu": {"t_left": -0.5, "a_left": 0.125, "t_right": 2.0, "a_right": 1.75},
+    "elu": {"alpha": 1.75},
+    "celu": {"alpha": 0.375},
+    "swish": {"beta": 3.25},
+    "hard_tanh": {"low": -0.5, "high": 2.0},
+    "hard_shrink": {"lambd": 1.25},
+    "soft_shrink": {"lambd": 1.25},
+    "threshold": {"at": 0.75, "value": -2.0},
+    "tlu": {"tau": -0.625},
+    "jump_relu": {"theta": 0.75},
+    "squareplus": {"b": 0.375},
+    "snake": {"alpha": 1.75},
+    "snake_beta": {"alpha": 1.75, "beta": 0.625},
+    "star_relu": {"gain": 1.25, "shift": 0.375},
+    "laplace": {"mu": -0.25, "sigma": 0.75},
+    "xielu": {"alpha_p": 0.375, "alpha_n": 1.25, "beta": 0.25},
+    "apl": {"a": (0.375, -0.25), "b": (-0.75, 1.25)},
+    "rational": {"p": (0.125, 0.625, 0.5, 0.125), "q": (0.75, 0.25)},
+}
+
+# Panels end at every integer near 0 anyway. These are the other kinks.
+KINKS = {
+    "srelu": lambda t_left, t_right, **_: [t_left, t_right],
+    "hard_tanh": lambda low, high: [low, high],
+    "hard_shrink": lambda lambd: [-lambd, lambd],
+    "soft_shrink": lambda lambd: [-lambd, lambd],
+    "threshold": lambda at, **_: [at],
+    "tlu": lambda tau: [tau],
+    "jump_relu": lambda theta, **_: [theta],
+    "apl": lambda b, **_: b,
+    "rational": lambda q, **_: [-q[0] / q[1]],
+}
+OSCILLATING = {"sin", "sinc", "snake", "snake_beta"}
+NAMES = [name for name in CATALOGUE if name != "inv_softplus"]
+
+
+@functools.cache
+def _gauss_legendre():
+    with mp.workdps(40):
+        return list(zip(*mp.gauss_quadrature(20, "legendre"), strict=True))
+
+
+def quadrature(f, bias, scale, kinks=(), oscillating=False, reach=13):
+    """Mean and std of f(scale · z + bias), on panels at most one unit wide in z, and near 0 in x."""
+    near = 1000 if oscillating else 12
+    cuts = [*range(-near, near + 1), *(side * 1.5**k for k in range(7, 18) for side in (-1, 1))]
+    cuts = [(mp.mpf(cut) - bias) / scale for cut in (*cuts, *kinks)]
+    cuts = sorted({*range(-reach, reach + 1), *(cut for cut in cuts if abs(cut) < reach)})
+    weights, values = [], []
+    for low, high in itertools.pairwise(map(mp.mpf, cuts)):
+        for node, weight in _gauss_legendre():
+            z = (low + high + (high - low) * node) / 2
+            weights.append(weight * (high - low) / 2 * mp.npdf(z))
+            values.append(f(scale * z + bias))
+    mean = mp.fdot(weights, values)
+    return mp.matrix([mean, mp.sqrt(mp.fdot(weights, ((y - mean) ** 2 for y in values)))])
+
+
+def moments(name, bias, scale, **params):
+    params = defaults(CATALOGUE[name]) | params
+    growth = {"exp": 1, "soft_exponential": params.get("alpha")}.get(name, 0)
+    return quadrature(
+        functools.partial(CATALOGUE[name], **params),
+        bias,
+        scale,
+        kinks=KINKS[name](**params) if name in KINKS else (),
+        oscillating=name in OSCILLATING,
+        reach=13 + int(2 * growth * abs(scale)),  # e^(2ax) moves the mass of f² out to z = 2a·scale
+    )
+
+
+def derivative(function, arguments, wrt):
+    """By central differences, with an error near 10⁻¹⁶. Of a list, the first entry varies."""
+    if not wrt:
+        return function(**arguments)
+    step, value = mp.mpf(10) ** -8, arguments[wrt[0]]
+    moved = [
+        (value[0] + h, *value[1:]) if type(value) is tuple else value + h for h in (step, -step)
+    ]
+    above, below = (derivative(function, arguments | {wrt[0]: v}, wrt[1:]) for v in moved)
+    return (above - below) / (2 * step)
+
+
+def rows(name):
+    function, params = functools.cache(functools.partial(moments, name)), PARAMS.get(name, {})
+    for bias, scale in POINTS:
+        yield "given", bias, scale, "", function(bias=bias, scale=scale, **params)
+        if params and defaults(CATALOGUE[name]):
+            yield "default", bias, scale, "", function(bias=bias, scale=scale)
+    arguments = dict(zip(("bias", "scale"), POINTS[0], strict=True)) | params
+    for order in (1, 2):
+        for wrt in itertools.combinations_with_replacement(arguments, order):
+            yield "given", *POINTS[0], " ".join(wrt), derivative(function, arguments, wrt)
+
+
+@functools.cache
+def stored():
+    """{(name, "given" or "default", wrt): [(mean, std) at each point]}."""
+    table = {}
+    for row in csv.DictReader(STORE.read_text().splitlines()):
+        key = row["name"], row["params"], tuple(row["wrt"].split())
+        table.setdefault(key, []).append((float(row["mean"]), float(row["std"])))
+    return table
+
+
+if __name__ == "__main__":
+    with STORE.open("w") as file, mp.workdps(40):
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(["name", "params", "bias", "scale", "wrt", "mean", "std"])
+        for name in NAMES:
+            for *key, pair in rows(name):
+                writer.writerow([name, *key, *(mp.nstr(mp.chop(v, 1e-20), 17) for v in pair)])
