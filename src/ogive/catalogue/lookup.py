@@ -1,0 +1,119 @@
+"""Finding a function by its name, or by the name that another library has for it."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+from typing import Any
+
+from ogive.catalogue import (
+    algebraic,
+    coefficients,
+    exponential,
+    glu,
+    periodic,
+    piecewise,
+    selection,
+    sigmoidal,
+    simplex,
+)
+from ogive.formulas import Formula, GatedUnit, activation
+
+_MODULES = (
+    algebraic,
+    coefficients,
+    exponential,
+    periodic,
+    piecewise,
+    selection,
+    sigmoidal,
+    simplex,
+)
+_FUNCTIONS: dict[str, Any] = {
+    name: value
+    for module in (*_MODULES, glu)
+    for name, value in vars(module).items()
+    if not name.startswith("_")
+    and (isinstance(value, GatedUnit) or getattr(value, "__module__", None) == module.__name__)
+}
+
+
+@activation
+def gelu_10(x: Any) -> Any:
+    """gelu, clipped to [−10, 10], as Transformers has it."""
+    return piecewise.hard_tanh(sigmoidal.gelu(x), -10, 10)
+
+
+# From torch.nn, jax.nn, Keras, timm and Transformers. Case, underscores and hyphens do not count.
+_ALIASES = {
+    "sigmoid": ["logistic"],
+    "identity": ["linear"],
+    "exp": ["exponential"],
+    "atan": ["arctan"],
+    "step": ["heaviside"],
+    "gelu": ["gelu_python", "gelu_erf"],
+    "gelu_tanh": [
+        *("gelu_new", "gelu_fast", "gelu_accurate", "gelu_approximate"),
+        *("gelu_pytorch_tanh", "gelu_python_tanh"),
+    ],
+    "hard_swish": ["hard_silu"],
+    "relu2": ["relu_squared", "squared_relu"],
+    "threshold": ["thresholded_relu"],
+    "k_sparse": ["top_k"],
+}
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "")
+
+
+_SPELLINGS = {**_FUNCTIONS, "gelu_10": gelu_10} | {
+    alias: _FUNCTIONS[name] for name, aliases in _ALIASES.items() for alias in aliases
+}
+_BY_PLAIN_NAME = {_plain(name): function for name, function in _SPELLINGS.items()}
+
+
+def names() -> list[str]:
+    """The name of every function in the catalogue, without aliases."""
+    return sorted(_FUNCTIONS)
+
+
+def get(name: Any) -> Any:
+    """The function with this name or alias, in any case and with or without underscores.
+
+    One of ogive's own functions is returned as it is.
+    """
+    if not isinstance(name, str):
+        if isinstance(name, Formula | GatedUnit) or any(name is f for f in _FUNCTIONS.values()):
+            return name
+        raise TypeError(
+            f"expected a formula or its name, but got {name!r}. Decorate a function of your own "
+            "with @ogive.activation."
+        )
+    if _plain(name) not in _BY_PLAIN_NAME:
+        spelled = {_plain(each): each for each in _SPELLINGS}
+        nearest = difflib.get_close_matches(_plain(name), spelled, cutoff=0)
+        raise ValueError(
+            f"there is no activation {name!r}. The nearest names are "
+            f"{', '.join(spelled[each] for each in nearest)}; ogive.names() lists them all."
+        )
+    return _BY_PLAIN_NAME[_plain(name)]
+
+
+def get_formula(name: Formula[...] | str) -> Formula[...]:
+    """`get`, where only an elementwise function will do."""
+    function = get(name)
+    if not isinstance(function, Formula):
+        raise ValueError(
+            f"{function.__name__} mixes several entries of its input, but this needs a function of "
+            "one number. Choose an elementwise one, such as gelu."
+        )
+    return function
+
+
+def gated(f: Formula[...] | str) -> GatedUnit:
+    """The unit f(gate) · value, for two arrays `(gate, value)` or a packed one `(x, axis=-1)`."""
+    return _gated(get_formula(f))
+
+
+_gated = functools.cache(GatedUnit)

@@ -1,0 +1,127 @@
+"""S-shaped functions, and x times such a function."""
+
+from __future__ import annotations
+
+from math import pi, sqrt
+
+from ogive import math
+from ogive.catalogue.domains import POSITIVE
+from ogive.formulas import Real, activation
+from ogive.graph import ops
+from ogive.graph.ops import damp
+
+
+@activation
+def sigmoid(x: Real) -> Real:
+    """σ(x) = 1 / (1 + e^−x)."""
+    return ops.sigmoid(x)
+
+
+@activation
+def tanh(x: Real) -> Real:
+    """The hyperbolic tangent."""
+    return ops.tanh(x)
+
+
+@activation
+def atan(x: Real) -> Real:
+    """The inverse tangent."""
+    return ops.atan(x)
+
+
+def _tanh_series(terms: int) -> list[float]:
+    """The coefficients of x, x³, x⁵ and so on, from tanh′ = 1 − tanh²."""
+    c = [1.0]
+    for n in range(1, terms):
+        c.append(-sum(c[k] * c[n - 1 - k] for k in range(n)) / (2 * n + 1))
+    return c
+
+
+@activation(derivative=lambda x: ops.tanh(x) ** 2, smooth=True)
+def tanh_shrink(x: Real) -> Real:
+    """x − tanh(x)."""
+    if x * x < 0.5:
+        return x * (x * x) * ops.series(x * x, (-c for c in _tanh_series(28)[1:]), 0, 0.5)
+    return x - ops.tanh(x)
+
+
+@activation(domains={"sigma": POSITIVE})
+def laplace(x: Real, mu: Real = 0.707107, sigma: Real = 0.282095) -> Real:
+    """Φ((x − μ) / σ).
+
+    Ma et al. 2022, Mega: Moving Average Equipped Gated Attention.
+    """
+    return ops.ndtr((x - mu) / sigma)
+
+
+@activation
+def silu(x: Real) -> Real:
+    """x σ(x).
+
+    Elfwing et al. 2017, Sigmoid-Weighted Linear Units for Neural Network Function Approximation.
+    """
+    return damp(x, ops.sigmoid(x))
+
+
+@activation
+def swish(x: Real, beta: Real = 1.0) -> Real:
+    """x σ(βx).
+
+    Ramachandran et al. 2017, Searching for Activation Functions.
+    """
+    return damp(x, ops.sigmoid(damp(x, beta)))
+
+
+@activation
+def gelu(x: Real) -> Real:
+    """x Φ(x).
+
+    Hendrycks and Gimpel 2016, Gaussian Error Linear Units.
+    """
+    return damp(x, ops.ndtr(x))
+
+
+@activation
+def gelu_tanh(x: Real) -> Real:
+    """x/2 · (1 + tanh(√(2/π) (x + 0.044715 x³))), which jax.nn calls gelu.
+
+    Hendrycks and Gimpel 2016, Gaussian Error Linear Units.
+    """
+    return damp(x, ops.sigmoid(x * (sqrt(8 / pi) + sqrt(8 / pi) * 0.044715 * (x * x))))
+
+
+@activation
+def quick_gelu(x: Real) -> Real:
+    """x σ(1.702 x).
+
+    Hendrycks and Gimpel 2016, Gaussian Error Linear Units.
+    """
+    return swish(x, 1.702)
+
+
+def _mish_parts(x: Real) -> tuple[Real, Real, Real]:
+    """a and b, at most 1, with a / b = e^x; and 1 / ((a + b)² + b²)."""
+    small = ops.exp(math.where(x > 0, -x, x))
+    a, b = math.where(x > 0, 1, small), math.where(x > 0, small, 1)
+    return a, b, 1 / (a * (a + 2 * b) + 2 * b * b)
+
+
+def _mish_gate_slope(x: Real) -> Real:
+    a, b, share = _mish_parts(x)
+    return 4 * a * (a + b) * (b * share) ** 2
+
+
+@activation(derivative=_mish_gate_slope, smooth=True)
+def _mish_gate(x: Real) -> Real:
+    """tanh(softplus(x)), from one exponential."""
+    a, b, share = _mish_parts(x)
+    return a * (a + 2 * b) * share
+
+
+@activation
+def mish(x: Real) -> Real:
+    """x tanh(softplus(x)).
+
+    Misra 2019, Mish: A Self Regularized Non-Monotonic Activation Function.
+    """
+    return damp(x, _mish_gate.inline(x, {}))

@@ -1,0 +1,191 @@
+"""A formula: a traced scalar function with named parameters, callable on any library's arrays."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeAlias
+
+from ogive import frameworks
+from ogive.formulas import parameters
+from ogive.formulas.parameters import Default, Symbols, Variant
+from ogive.graph import kinks, ops
+from ogive.graph.derivatives import derivative
+from ogive.graph.node import Node, hole, var
+from ogive.graph.program import Family, Program, program
+from ogive.graph.trace import trace
+from ogive.graph.walk import Listing, digest, flatten, substitute, unflatten
+
+Real: TypeAlias = Any  # a number, an array of any library, or a symbol
+Domains: TypeAlias = Mapping[str, tuple[float, float]]
+P = ParamSpec("P")
+
+
+class Formula(Generic[P]):
+    """An elementwise function of x and some parameters. Make one with `ogive.activation`.
+
+    Attributes:
+        name: What it is called.
+        defaults: Each parameter's default; a tuple for a list of coefficients.
+        learned: The parameters that a layer learns unless told otherwise.
+        domains: The closed interval in which a layer keeps a parameter that it learns.
+        moment_domains: The same, narrowed to where the formula has moments.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        body: Callable[..., Real],
+        defaults: Mapping[str, Any],
+        *,
+        learned: Iterable[str] = (),
+        domains: Domains | None = None,
+        moment_domains: Domains | None = None,
+        doc: str | None = None,
+    ) -> None:
+        self.name = self.__name__ = self.__qualname__ = name
+        self.__doc__ = doc
+        self.defaults: Mapping[str, Default] = {
+            key: parameters.as_default(name, key, value) for key, value in defaults.items()
+        }
+        self.learned = (learned,) if isinstance(learned, str) else tuple(learned)
+        self.domains: Domains = dict(domains or {})
+        self.moment_domains: Domains = {**self.domains, **(moment_domains or {})}
+        for key in (*self.learned, *self.moment_domains):
+            if key not in self.defaults:
+                raise ValueError(parameters.unknown_parameter(name, key, self.defaults))
+        self._body = body
+        self._has_lists = any(isinstance(value, tuple) for value in self.defaults.values())
+        self._graphs: dict[Variant, Node] = {}
+        graph = self._graph(parameters.all_of(self.defaults))
+        self.key = digest((name, self.defaults, flatten([graph])))
+        self._family = Family(self.key, self._program)
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Real: ...
+
+    else:
+
+        def __call__(self, x, /, *args, **params):
+            if args:
+                params = self._by_name(args, params)
+            if self._has_lists:
+                variant, values = parameters.flatten(self.defaults, params)
+                return frameworks.call(self._family, variant, (x, *values))[0]
+            return frameworks.call(self._family, tuple(params), (x, *params.values()))[0]
+
+    def derivative(self, wrt: str = "x") -> Formula[P]:
+        """The derivative in x, in a parameter, or in one coefficient of a list, such as "p[2]"."""
+        return _derivative(self, wrt)
+
+    def kinks(self, **params: Any) -> tuple[float, ...]:
+        """Where the formula may change branch, from those comparisons that are linear in x."""
+        variant, values = parameters.flatten(self.defaults, params)
+        symbols, count = parameters.symbols(self.name, self.defaults, variant, first=1)
+        x = hole("x")
+        _, switches = kinks.split_at_kinks(self.inline(x, symbols), x, lambda j: hole(str(j)) > 0)
+        lines = [kinks.line(switch, x) for switch in switches if kinks.is_affine(switch, x)]
+        roots = program(count, [0 - offset / rate for offset, rate in lines])
+        found = frameworks.adapter_for(()).run(roots, [0.0, *map(float, values)])
+        return tuple(sorted({root for root in found if math.isfinite(root)}))
+
+    def inline(self, x: Node, params: Symbols) -> Node:
+        """The graph at these nodes, one for each parameter, without the guard for a NaN in x."""
+        ordered = {name: params[name] for name in self.defaults}
+        return substitute(self._graph(parameters.all_of(ordered)), [x, *parameters.leaves(ordered)])
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        rest = (inspect.Parameter(name, kind, default=d) for name, d in self.defaults.items())
+        return inspect.Signature([inspect.Parameter("x", kind), *rest])
+
+    def __repr__(self) -> str:
+        return f"<formula {self.name}{self.__signature__}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Formula) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        home = sys.modules.get(self.__module__) if self.__module__.startswith("ogive.") else None
+        if getattr(home, self.name, None) is self:
+            return self.name
+        # Anything else is stored as its graph, so it needs no function that pickle can import.
+        graphs = {variant: flatten([graph]) for variant, graph in self._graphs.items()}
+        names = ("learned", "domains", "moment_domains")
+        settings = {name: getattr(self, name) for name in names} | {"doc": self.__doc__}
+        return _restore, (self.name, graphs, dict(self.defaults), settings)
+
+    def _identity(self) -> tuple[object, ...]:
+        return self.key, self.learned, self.domains, self.moment_domains
+
+    def _graph(self, variant: Variant) -> Node:
+        if variant not in self._graphs:
+            symbols, _ = parameters.symbols(self.name, self.defaults, variant, first=1)
+            self._graphs[variant] = trace(lambda: self._body(var(0), **symbols), self.name)
+        return self._graphs[variant]
+
+    def _program(self, variant: Variant) -> Program:
+        symbols, count = parameters.symbols(self.name, self.defaults, variant, first=1)
+        return program(count, [ops.strict(var(0), self.inline(var(0), symbols))])
+
+    def _by_name(self, args: tuple[Any, ...], params: dict[str, Any]) -> dict[str, Any]:
+        named = dict(zip(self.defaults, args, strict=False))
+        if len(named) < len(args) or any(name in params for name in named):
+            raise TypeError(f"too many arguments for {self.name}{self.__signature__}.")
+        return named | params
+
+
+@functools.cache
+def _derivative(f: Formula[P], wrt: str) -> Formula[P]:
+    coefficient = re.fullmatch(r"(\w+)\[(\d+)\]", wrt)
+    name = coefficient[1] if coefficient else wrt
+    if name != "x" and name not in f.defaults:
+        raise ValueError(parameters.unknown_parameter(f.name, wrt, f.defaults))
+    if isinstance(f.defaults.get(name), tuple) != bool(coefficient):
+        cure = f"{name!r}" if coefficient else f"one of its coefficients, such as '{name}[0]'"
+        raise ValueError(f"{f.name} has no derivative in {wrt!r}. Ask for {cure}.")
+
+    def body(x: Node, /, **params: Any) -> Node:
+        variable = params.get(name, x)
+        if coefficient:
+            index = int(coefficient[2])
+            variable = variable[index] if index < len(variable) else var(-1)
+        return derivative(f.inline(x, params), variable)
+
+    return Formula(
+        f"{f.name}_d{wrt}",
+        body,
+        f.defaults,
+        learned=f.learned,
+        domains=f.domains,
+        moment_domains=f.moment_domains,
+        doc=f"The derivative of {f.name} in {wrt}.",
+    )
+
+
+def _restore(
+    name: str,
+    graphs: dict[Variant, Listing],
+    defaults: dict[str, Default],
+    settings: dict[str, Any],
+) -> Formula[...]:
+    def body(x: Node, /, **params: Any) -> Node:
+        if parameters.all_of(params) not in graphs:
+            raise ValueError(
+                "a pickled formula takes only lists of the lengths that it was used with"
+            )
+        return unflatten(graphs[parameters.all_of(params)])[0]
+
+    return Formula(name, body, defaults, **settings)

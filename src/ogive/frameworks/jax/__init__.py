@@ -1,0 +1,63 @@
+"""JAX arrays, through one primitive that every transformation knows."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ogive.frameworks.errors import mixed_libraries, unsupported_dtype
+from ogive.frameworks.jax import primitive
+from ogive.graph.program import Family, Program
+from ogive.targets.geometry import ITEM_SIZES
+
+asarray, moveaxis = jnp.asarray, jnp.moveaxis
+
+
+def promote(x: jax.Array, other: jax.Array) -> jax.Array:
+    return x.astype(jnp.result_type(x, other))
+
+
+def is_concrete(value: jax.Array) -> bool:
+    """Whether reading the value neither breaks a trace nor waits for a device."""
+    return not isinstance(value, jax.core.Tracer) and all(
+        d.platform == "cpu" for d in value.devices()
+    )
+
+
+def call(family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[jax.Array]:
+    ready = [v if type(v) is float or isinstance(v, jax.Array) else _convert(v) for v in values]
+    return _compiled(family.program(variant))(*ready)
+
+
+def _convert(value: Any) -> Any:
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if hasattr(value, "__jax_array__"):
+        return value.__jax_array__()
+    if isinstance(value, np.ndarray | np.generic | list | tuple):
+        return jnp.asarray(value)
+    if isinstance(value, complex | str | None):
+        raise unsupported_dtype(type(value).__name__)
+    raise mixed_libraries(value, "JAX")
+
+
+@functools.cache
+def _compiled(program: Program) -> Any:
+    def ogive(*values: jax.Array) -> Sequence[jax.Array]:
+        for value in values:
+            if jnp.issubdtype(value.dtype, jnp.inexact) and value.dtype.name not in ITEM_SIZES:
+                raise unsupported_dtype(value.dtype)
+        floats = [v if v.dtype.name in ITEM_SIZES else v.astype(float) for v in values]
+        if values[0].weak_type and not values[0].ndim:  # a number takes the arrays' dtype
+            floats[0] = floats[0].astype(
+                next((v for v in floats if not v.weak_type), floats[0]).dtype
+            )
+        return primitive.apply(program, floats)
+
+    return jax.jit(ogive)

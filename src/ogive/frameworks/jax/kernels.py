@@ -1,0 +1,49 @@
+"""Our CPU kernels inside XLA programs, behind its typed foreign function interface."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import jax
+
+from ogive.graph.program import Program
+from ogive.graph.walk import digest
+from ogive.targets import geometry
+
+
+def is_suitable(ctx: Any, program: Program) -> bool:
+    """Whether a kernel can stand in for XLA's own code."""
+    module = ctx.module_context
+    axes = module.axis_context
+    if module.lowering_parameters.for_export:  # it must run where ogive is not installed
+        return False
+    if hasattr(axes, "mesh"):  # inside shard_map, where each device has whole arrays of its own
+        alone = set(axes.manual_axes) == set(axes.mesh.axis_names)
+    else:  # XLA cannot split a foreign call among devices
+        alone = getattr(axes, "num_devices", 1) == 1
+    return alone and prod(geometry.broadcast([aval.shape for aval in ctx.avals_in])) > 0
+
+
+def lower(ctx: Any, program: Program, operands: Sequence[Any]) -> Any:
+    layouts = tuple(
+        geometry.dense(aval.dtype.name, aval.shape, range(aval.ndim)) for aval in ctx.avals_in
+    )
+    return jax.ffi.ffi_lowering(_target(program, layouts)[0])(ctx, *operands)
+
+
+@functools.cache
+def _target(program: Program, layouts: tuple[geometry.Layout, ...]) -> tuple[str, object]:
+    """A registered handler's name, and the memory that must outlive it.
+
+    The name is the same in every process, as JAX's persistent compilation cache needs.
+    """
+    from ogive.targets.cpu import plan, xla
+
+    handler = xla.Handler(plan.Plan(program, layouts))
+    name = f"ogive_{digest((program.key, layouts))}"
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.c_void_p(handler.address)), "cpu")
+    return name, handler

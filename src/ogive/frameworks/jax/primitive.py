@@ -1,0 +1,109 @@
+"""The primitive. Its derivative, transpose and batching rules each bind it to another program."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from ogive.frameworks.batching import batched
+from ogive.frameworks.jax import kernels, namespace
+from ogive.graph.program import ROW, Program
+
+_primitive = Primitive("ogive")
+_primitive.multiple_results = True
+
+
+def apply(program: Program, values: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    # Under shard_map, this cast's transpose sums a shared parameter's gradient over devices.
+    axes = [_varying_axes(value) for value in values]
+    missing = [tuple(frozenset().union(*axes) - own) for own in axes]
+    values = [
+        jax.lax.pcast(v, m, to="varying") if m else v for v, m in zip(values, missing, strict=True)
+    ]
+    return _primitive.bind(*values, program=program)
+
+
+def _varying_axes(value: jax.Array) -> frozenset[str]:
+    return jax.typeof(value).manual_axis_type.varying
+
+
+@functools.cache
+def _compiled(program: Program) -> Any:
+    return jax.jit(functools.partial(_primitive.bind, program=program))
+
+
+@_primitive.def_impl
+def _run(*values: jax.Array, program: Program) -> Sequence[jax.Array]:
+    with jax.disable_jit(False):
+        return _compiled(program)(*values)
+
+
+@_primitive.def_abstract_eval
+def _output_types(*avals: Any, program: Program) -> list[Any]:
+    shape = namespace.Namespace().broadcast_shapes(*(aval.shape for aval in avals))
+
+    def like_outputs(*values: jax.Array) -> list[jax.Array]:
+        # JAX's own rules say how a broadcast result is sharded.
+        full = sum(
+            jax.lax.expand_dims(v, range(len(shape) - v.ndim)).astype(values[0].dtype)
+            for v in values
+        )
+        return [
+            values[like] if like >= 0 else full.sum(-1, keepdims=True) if like == ROW else full
+            for like in program.like
+        ]
+
+    return [aval.update(weak_type=False) for aval in jax.make_jaxpr(like_outputs)(*avals).out_avals]
+
+
+def _jvp(values: Sequence[Any], tangents: Sequence[Any], *, program: Program) -> Any:
+    given = tuple(type(tangent) is not ad.Zero for tangent in tangents)
+    moving = [tangent for tangent in tangents if type(tangent) is not ad.Zero]
+    return apply(program, values), apply(program.jvp(given), [*values, *moving])
+
+
+def _transpose(cotangents: Sequence[Any], *values: Any, program: Program) -> list[Any]:
+    wanted = tuple(map(ad.is_undefined_primal, values))
+    given = [cotangent for cotangent in cotangents if type(cotangent) is not ad.Zero]
+    if not given:
+        return [None] * len(values)
+    known = [value for value in values if not ad.is_undefined_primal(value)]
+
+    def stand_in(aval: Any) -> jax.Array:
+        """The program is linear in this input, so its derivative reads only the input's type."""
+        same = [value for value in known if jax.typeof(value) == aval]
+        return same[0] if same else ad.instantiate_zeros(ad.Zero(aval))
+
+    inputs = [stand_in(v.aval) if want else v for v, want in zip(values, wanted, strict=True)]
+    transposed = program.vjp(wanted, tuple(type(c) is not ad.Zero for c in cotangents))
+    results = iter(apply(transposed, inputs + given))
+    return [next(results) if want else None for want in wanted]
+
+
+def _batch(values: Sequence[Any], axes: Sequence[int | None], *, program: Program) -> Any:
+    size = next(v.shape[axis] for v, axis in zip(values, axes, strict=True) if axis is not None)
+    outputs = batched(apply, jnp, program, values, axes, size)
+    return outputs, [0] * len(outputs)
+
+
+def _lower(ctx: Any, *operands: Any, program: Program) -> Any:
+    return mlir.lower_fun(functools.partial(namespace.evaluate, program))(ctx, *operands)
+
+
+def _lower_on_cpu(ctx: Any, *operands: Any, program: Program) -> Any:
+    if not kernels.is_suitable(ctx, program):
+        return _lower(ctx, *operands, program=program)
+    return kernels.lower(ctx, program, operands)
+
+
+ad.primitive_jvps[_primitive] = _jvp
+ad.primitive_transposes[_primitive] = _transpose
+batching.primitive_batchers[_primitive] = _batch
+mlir.register_lowering(_primitive, _lower)
+mlir.register_lowering(_primitive, _lower_on_cpu, platform="cpu")

@@ -1,0 +1,128 @@
+"""NumPy arrays, through the CPU kernels, and plain numbers, through NumPy's scalar operations."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ogive.frameworks.errors import unsupported_dtype
+from ogive.graph.program import Family, Program
+from ogive.targets import arrays
+from ogive.targets.geometry import ITEM_SIZES, NUMBER, Layout
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+asarray, moveaxis = np.asanyarray, np.moveaxis
+
+
+def promote(x: Any, other: Any) -> Any:
+    return x.astype(np.result_type(x, other), copy=False)
+
+
+def is_concrete(value: Any) -> bool:
+    return True
+
+
+def call(family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[Any]:
+    program, first = family.program(variant), values[0]
+    if type(first) is np.ndarray and first.ndim:
+        try:
+            return _call(program, *map(_signature, values))(values)
+        except _NotReady:
+            pass
+    return _run_any(program, values)
+
+
+class _NotReady(Exception):
+    """A value must be converted before a kernel can read it."""
+
+
+def _signature(value: Any) -> Any:
+    if type(value) is np.ndarray:
+        return value.dtype, value.shape, value.strides
+    if type(value) is float:
+        return None
+    raise _NotReady
+
+
+def _run_any(program: Program, values: Sequence[Any]) -> Sequence[Any]:
+    ready = [float(v) if type(v) in (float, int, bool) else _as_float_array(v) for v in values]
+    lead = next((value for value in ready if not isinstance(value, float)), None)
+    if isinstance(ready[0], float):
+        ready[0] = np.asarray(ready[0], np.float64 if lead is None else lead.dtype)
+    if lead is None and "expect" not in program.operations:  # not worth compiling for
+        with np.errstate(all="ignore"):
+            results = arrays.evaluate(program, ready, arrays.Namespace())
+    else:
+        results = _call(program, *map(_signature, ready))(ready)
+    if lead is None:
+        return [float(result) for result in results]
+    if isinstance(values[0], np.ndarray):  # keep a subclass, such as a masked array
+        return [_like(values[0], result) for result in results]
+    return [result[()] for result in results]
+
+
+def _like(original: NDArray[Any], result: NDArray[Any]) -> NDArray[Any]:
+    if isinstance(original, np.ma.MaskedArray) and result.shape[-1:] == original.shape[-1:]:
+        return np.ma.array(result, mask=np.broadcast_to(original.mask, result.shape).copy())
+    return original.__array_wrap__(result, None, False)
+
+
+def _as_float_array(value: Any) -> NDArray[Any]:
+    array = np.asarray(value)
+    if array.dtype.kind in "biu":
+        return array.astype(np.float64)
+    if array.dtype.name not in ITEM_SIZES:
+        raise unsupported_dtype(array.dtype)
+    if not _is_readable(array.dtype, array.strides):
+        return array.astype(array.dtype.newbyteorder("="))
+    return array
+
+
+def _is_readable(dtype: np.dtype[Any], strides: Sequence[int]) -> bool:
+    return (
+        dtype.name in ITEM_SIZES and dtype.isnative and not any(s % dtype.itemsize for s in strides)
+    )
+
+
+class _Call:
+    """A plan for arrays of these dtypes, shapes and strides, and how to make its outputs."""
+
+    def __init__(self, program: Program, *signature: Any) -> None:
+        from ogive.targets.cpu import plan, runtime
+
+        layouts = [NUMBER if each is None else _layout(*each) for each in signature]
+        self.plan = plan.Plan(program, layouts)
+        self.outputs = [
+            (
+                out.shape,
+                signature[0][0],
+                None,
+                0,
+                tuple(s * ITEM_SIZES[out.dtype] for s in out.strides),
+            )
+            for out in self.plan.outputs
+        ]
+        self.runner = runtime.runner()
+        self.team = runtime.team_for(self.plan.cost)
+
+    def __call__(self, values: Sequence[Any]) -> list[NDArray[Any]]:
+        plan = self.plan
+        outputs = [np.ndarray(*output) for output in self.outputs]
+        arguments = [v if type(v) is float else v.ctypes.data for v in (*values, *outputs)]
+        if self.runner(plan.code, plan.pack(*arguments), self.team):
+            raise MemoryError("no memory is left for a kernel's per-channel values")
+        return outputs
+
+
+_call = functools.lru_cache(maxsize=4096)(_Call)
+
+
+def _layout(dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
+    if not _is_readable(dtype, strides):
+        raise _NotReady
+    return Layout(dtype.name, shape, tuple(stride // dtype.itemsize for stride in strides))

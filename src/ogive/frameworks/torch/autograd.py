@@ -1,0 +1,112 @@
+"""Our derivatives under torch's autograd and torch.func. Every rule runs another program."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C._functorch import is_legacy_batchedtensor
+from torch.autograd import forward_ad
+
+from ogive.frameworks import batching
+from ogive.frameworks.torch import export, kernels, namespace, operator, sharded
+from ogive.graph.program import Program
+
+
+def is_eager() -> bool:
+    """Whether nothing is watching or transforming torch's operations."""
+    return not (
+        _are_functorch_transforms_active()
+        or _len_torch_dispatch_stack()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def apply_directly(program: Program, values: Sequence[Any]) -> Sequence[Tensor] | None:
+    """The short way, for plain tensors in eager mode; else None."""
+    ready = kernels.prepare(program, values) if is_eager() else None
+    if ready is None:
+        return None
+    if torch.is_grad_enabled():
+        for value in values:
+            if type(value) is not float and value.requires_grad:
+                return _apply_direct(program, ready, *values)
+    return ready[0](ready[1])
+
+
+def apply(program: Program, values: Sequence[Any]) -> Sequence[Tensor]:
+    """The general way, for floating-point tensors on one device."""
+    if sharded.has_dtensor(values):
+        return sharded.apply(apply, program, values)
+    if torch.compiler.is_exporting() or _is_tracing():
+        return export.apply(program, values)
+    if any(isinstance(value, Tensor) and is_legacy_batchedtensor(value) for value in values):
+        # grad(is_grads_batched=True) has a vmap of its own, which knows only built-in operators.
+        return namespace.evaluate(program, values)
+    return _General.apply(program, None, *values)
+
+
+def _save(ctx: Any, program: Program, values: Sequence[Any]) -> list[Tensor | None]:
+    ctx.program = program
+    ctx.numbers = [value if type(value) is float else None for value in values]
+    tensors = [None if type(value) is float else value for value in values]
+    ctx.save_for_backward(*tensors)
+    ctx.set_materialize_grads(False)
+    return tensors
+
+
+def _saved(ctx: Any) -> list[Any]:
+    return [n if t is None else t for t, n in zip(ctx.saved_tensors, ctx.numbers)]  # noqa: B905
+
+
+def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    wanted = ctx.needs_input_grad[2:]
+    given = [cotangent for cotangent in cotangents if cotangent is not None]
+    if not given:
+        return (None,) * (2 + len(wanted))
+    program = ctx.program.vjp(wanted, tuple([cotangent is not None for cotangent in cotangents]))
+    values = _saved(ctx) + given
+    results = iter(apply_directly(program, values) or apply(program, values))
+    return None, None, *[next(results) if want else None for want in wanted]
+
+
+class _Direct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, program: Program, ready: Any, *values: Any) -> tuple[Tensor, ...]:
+        _save(ctx, program, values)
+        return ready[0](ready[1])
+
+    backward = staticmethod(_backward)
+
+
+# Function.apply is a Python wrapper for torch.func, which `is_eager` has ruled out.
+_apply_direct = super(torch.autograd.Function, _Direct).apply  # type: ignore[misc]
+
+
+class _General(torch.autograd.Function):
+    @staticmethod
+    def forward(*inputs: Any) -> tuple[Tensor, ...]:
+        program, _, *values = inputs
+        return tuple(operator.run(program, values))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.save_for_forward(*_save(ctx, inputs[0], inputs[2:]))
+
+    backward = staticmethod(_backward)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+        program = ctx.program.jvp(tuple(tangent is not None for tangent in tangents[2:]))
+        return tuple(apply(program, _saved(ctx) + [t for t in tangents if t is not None]))
+
+    @staticmethod
+    def vmap(
+        info: Any, in_dims: Sequence[int | None], program: Program, _: None, *values: Any
+    ) -> Any:
+        outputs = batching.batched(apply, torch, program, values, in_dims[2:], info.batch_size)
+        return tuple(outputs), (0,) * len(outputs)

@@ -1,0 +1,108 @@
+"""Launch kernels on plain tensors. Everything about a call but its addresses is planned once."""
+
+from __future__ import annotations
+
+import abc
+import ctypes
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ogive.graph.program import Program
+from ogive.targets.geometry import NUMBER, Layout
+
+DTYPES = {
+    torch.float16: "float16",
+    torch.bfloat16: "bfloat16",
+    torch.float32: "float32",
+    torch.float64: "float64",
+}
+BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
+
+PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def prepare(program: Program, values: Sequence[Any]) -> tuple[Launch, list[Any]] | None:
+    """A launch and the addresses for it, or None if no kernel can take the values as they are."""
+    signature: list[Any] = []
+    arguments = []
+    try:
+        for value in values:
+            if type(value) is float:
+                signature.append(None)
+                arguments.append(value)
+            elif type(value) in PLAIN and (address := value.data_ptr()) and not value.is_neg():
+                signature.append((value.dtype, value.shape, value.stride(), value.device))
+                arguments.append(address)
+            else:
+                return None
+    except RuntimeError:  # it has no memory of its own, as a sparse or batched tensor
+        return None
+    launch = _launch(program, *signature)
+    return launch and (launch, arguments)
+
+
+@functools.lru_cache(maxsize=4096)
+def _launch(program: Program, *signature: Any) -> Launch | None:
+    tensors = [each for each in signature if each is not None]
+    if signature[0] is None or any(t[0] not in DTYPES or t[3] != signature[0][3] for t in tensors):
+        return None
+    layouts = [NUMBER if s is None else Layout(DTYPES[s[0]], tuple(s[1]), s[2]) for s in signature]
+    device = signature[0][3]
+    return _CpuLaunch(program, layouts, device) if device.type == "cpu" else None
+
+
+class Launch(abc.ABC):
+    """Runs one program on tensors of fixed layouts."""
+
+    def __init__(self, outputs: Sequence[Layout], device: torch.device) -> None:
+        self._allocators = [
+            functools.partial(
+                torch.empty_strided, out.shape, out.strides, dtype=BY_NAME[out.dtype], device=device
+            )
+            for out in outputs
+        ]
+
+    def __call__(self, arguments: list[Any]) -> tuple[Tensor, ...]:
+        outputs = [allocate() for allocate in self._allocators]
+        self.run(arguments + [output.data_ptr() for output in outputs])
+        return tuple(outputs)
+
+    @abc.abstractmethod
+    def run(self, arguments: list[Any]) -> None:
+        """`arguments` holds an address or a number for each input, then each output's address."""
+
+
+class _CpuLaunch(Launch):
+    def __init__(self, program: Program, inputs: Sequence[Layout], device: torch.device) -> None:
+        from ogive.targets.cpu import plan, runtime
+
+        planned = plan.Plan(program, inputs)
+        super().__init__(planned.outputs, device)
+        self._code, self._pack, self._runner = planned.code, planned.pack, runtime.runner()
+
+    def run(self, arguments: list[Any]) -> None:
+        if self._runner(self._code, self._pack(*arguments), _team(torch.get_num_threads())):
+            raise MemoryError("no memory is left for a kernel's per-channel values")
+
+
+_HOME_PROCESS = os.getpid()
+
+
+@functools.cache
+def _team(threads: int) -> bytes:
+    """torch's own OpenMP threads, so that two pools never compete for the processors."""
+    from ogive.targets.cpu import runtime
+
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if parallel is None or os.getpid() != _HOME_PROCESS:  # a fork loses OpenMP's threads
+        return runtime.own_team(threads)
+    return runtime.openmp_team(runtime.address_of(parallel), threads)
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_team.cache_clear)

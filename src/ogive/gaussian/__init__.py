@@ -1,0 +1,1 @@
+"""Activations under Gaussian input: moments, and what is built on them."""

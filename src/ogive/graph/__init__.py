@@ -1,0 +1,1 @@
+"""Formulas as graphs: nodes, tracing, derivatives and programs. No array library is needed."""

@@ -1,0 +1,50 @@
+"""Gaussian expectations as nodes, so that they are differentiated and compiled like the rest.
+
+An `expect` node has the arguments (measure, integrand, term at kink 0, term at kink 1, …). It is
+
+    ∫ integrand(z) φ(z) dz  +  Σⱼ Σ_{z where switch j crosses 0} termⱼ(z) φ(z).
+
+The terms start as 0; derivatives of jumps and kinks fill them. The `measure` node has the arguments
+(function, centre, function − centre in pieces, switches…, bend 0's place and width, …). It alone
+decides where the quadrature puts its points, so a value does not depend on which derivatives are
+computed beside it.
+"""
+
+from __future__ import annotations
+
+from itertools import chain
+from typing import NamedTuple
+
+from ogive.graph import ops
+from ogive.graph.derivatives import Z
+from ogive.graph.kinks import bends, inline_calls, split_at_kinks, without_guards
+from ogive.graph.node import ZERO, Node, const, hole, make
+from ogive.graph.walk import ordered, rewrite
+
+
+class Integral(NamedTuple):
+    """The payload of an `expect` node: z, then a hole for each switch, positive where it is."""
+
+    holes: tuple[str, ...]
+
+
+def mean_and_variance(value: Node) -> tuple[Node, Node]:
+    """The mean and variance of a graph of `Z`."""
+    (plain,) = without_guards(inline_calls([value]))
+    if any(node.op == "precise" and Z.free <= node.free for node in ordered([plain])):
+        raise ValueError(
+            "the formula has no moments here, because it takes moments of something that depends "
+            "on x. Give the inner moments parameters only."
+        )
+    low, middle, high = (rewrite([plain], replace={Z: const(z)})[0] for z in (-1, 0, 1))
+    # About a typical value, here a median, the variance is no difference of large numbers.
+    centre = ops.stop_gradient(ops.clip(middle, ops.minimum(low, high), ops.maximum(low, high)))
+    pieces, switches = split_at_kinks(value, Z, lambda j: hole(f"side {j}") > 0)
+    centred = pieces - centre
+    measure = make("measure", plain, centre, centred, *switches, *chain(*bends(plain, Z).items()))
+    payload = Integral(("z", *(f"side {j}" for j in range(len(switches)))))
+    first, second = (
+        make("expect", measure, integrand, *[ZERO] * len(switches), payload=payload)
+        for integrand in (centred, centred * centred)
+    )
+    return centre + first, second - first * first

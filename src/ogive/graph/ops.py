@@ -1,0 +1,129 @@
+"""The operations that graphs are built from, as functions on nodes and numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from ogive.graph.node import INF, Node, Operand, apply, hole, make, number, select
+
+
+def _unary(op: str, doc: str) -> Callable[[Operand], Node]:
+    def function(x: Operand) -> Node:
+        return apply(op, x)
+
+    function.__name__ = function.__qualname__ = op
+    function.__doc__ = doc
+    return function
+
+
+exp = _unary("exp", "e^x.")
+expm1 = _unary("expm1", "e^x − 1, accurate near 0.")
+log = _unary("log", "The natural logarithm.")
+log1p = _unary("log1p", "ln(1 + x), accurate near 0.")
+sqrt = _unary("sqrt", "The square root.")
+sin = _unary("sin", "The sine.")
+cos = _unary("cos", "The cosine.")
+tanh = _unary("tanh", "The hyperbolic tangent.")
+atan = _unary("atan", "The inverse tangent.")
+erf = _unary("erf", "The error function.")
+erfc = _unary("erfc", "1 − erf(x), accurate for large x.")
+ndtr = _unary("ndtr", "Φ(x), the standard normal distribution function.")
+sigmoid = _unary("sigmoid", "σ(x) = 1 / (1 + e^−x).")
+softplus = _unary("softplus", "ln(1 + e^x).")
+bell = _unary("bell", "σ(x) σ(−x), the slope of the sigmoid.")
+scaled_tail = _unary("scaled_tail", "Φ(−x) exp(x²/2) for x ≥ 0.")
+stop_gradient = _unary("stop", "x, with derivative 0.")
+vanish = _unary("vanish", "0, with the derivative of x.")
+precise = _unary(
+    "precise",
+    "x, computed in float64 before the main pass, once for each value of the parameters in it.",
+)
+row_sum = _unary("row_sum", "The sum along the row.")
+row_max = _unary("row_max", "The maximum along the row, with derivative 0.")
+
+POSITION = make("position")  # an element's index in its row
+NORMAL_PEAK = 0.3989422804014327  # 1 / √(2π)
+
+
+def normal_density(x: Node) -> Node:
+    return NORMAL_PEAK * exp(-0.5 * (x * x))
+
+
+def maximum(a: Operand, b: Operand) -> Node:
+    """`a if a > b else b`."""
+    return select(number(a) > b, a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Node:
+    """`a if a < b else b`."""
+    return select(number(a) < b, a, b)
+
+
+def clip(x: Operand, low: Operand, high: Operand) -> Node:
+    """x limited to [low, high], with slope 0 at both corners. NaN stays NaN."""
+    x = select(number(x) <= low, low, x)
+    return select(x >= high, high, x)
+
+
+def row_min(x: Operand) -> Node:
+    return -row_max(-number(x))
+
+
+def is_finite(x: Node) -> Node:
+    return abs(x) < INF
+
+
+def damp(growth: Operand, decay: Operand) -> Node:
+    """growth · decay, but 0 where `decay` is 0, even if `growth` has overflowed."""
+    return apply("damp", growth, decay)
+
+
+def strict(x: Node, value: Operand) -> Node:
+    """`value`, but NaN where `x` is, and likewise its derivatives."""
+    return apply("strict", x, value)
+
+
+def rarely(test: Node, if_true: Operand, if_false: Operand) -> Node:
+    """A select between two forms of one function: a careful one for extreme x, and the usual one.
+
+    Kernels skip the first wherever no element needs it, and moments leave it out.
+    """
+    return make("select", test, number(if_true), number(if_false), payload="rare")
+
+
+def series(x: Node, coefficients: Iterable[float], low: float, high: float) -> Node:
+    """Σ cₙ xⁿ for x in [low, high]. Each precision keeps the degree that it needs."""
+    return make("series", x, payload=(tuple(map(float, coefficients)), low, high))
+
+
+def table(values: Iterable[float]) -> Node:
+    """A constant row."""
+    return make("table", payload=tuple(values))
+
+
+class Loop(NamedTuple):
+    """The payload of a `loop` node, whose arguments are the start, the test and the next state."""
+
+    holes: tuple[str, ...]
+    limit: int
+
+
+def loop(
+    name: str,
+    start: Sequence[Operand],
+    running: Callable[..., Node],
+    step: Callable[..., Sequence[Operand]],
+    limit: int,
+) -> list[Node]:
+    """Apply `step` to the state while `running`, at most `limit` times. It has no derivative.
+
+    A loop's name must differ from those of the loops around it.
+    """
+    holes = tuple(f"{name} {i}" for i in range(len(start)))
+    state = [hole(each) for each in holes]
+    test = running(*state)
+    # Elements run in lockstep, so those that are done must stand still.
+    after = [select(test, new, old) for new, old in zip(step(*state), state, strict=True)]
+    node = make("loop", *map(number, start), test, *after, payload=Loop(holes, limit))
+    return [make("item", node, payload=i) for i in range(len(start))]

@@ -1,0 +1,136 @@
+"""A program: graphs over shared inputs that run as one operation, and are closed under autodiff."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from ogive.graph import ops
+from ogive.graph.derivatives import derivative, pull_back, push_forward, times, total
+from ogive.graph.node import REDUCTIONS, ZERO, Node, select, var
+from ogive.graph.walk import digest, flatten, ordered, unflatten
+
+FULL = -1  # an output with the shape that the inputs broadcast to
+ROW = -2  # the same, summed along the last axis, which keeps length 1
+
+Shape = tuple[int, ...]
+
+_programs: dict[str, Program] = {}
+
+
+class Program:
+    """Outputs of broadcasting inputs, of which the first is a floating-point array.
+
+    `like` says what becomes of each output: `FULL` or `ROW`, in the first input's dtype, or the
+    index of the input to whose shape it is summed and whose dtype it takes. Get one from `program`.
+    """
+
+    def __init__(self, key: str, inputs: int, outputs: Sequence[Node], like: Sequence[int]) -> None:
+        self.key = key
+        self.inputs = inputs
+        self.outputs = tuple(outputs)
+        self.like = tuple(like)
+        self.operations = frozenset(node.op for node in ordered(outputs))
+        # Whether elements interact along the last axis.
+        self.has_rows = ROW in self.like or bool(self.operations & {*REDUCTIONS, "position", "top"})
+
+    def __repr__(self) -> str:
+        return f"Program({self.key})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.inputs, flatten(self.outputs), self.like)
+
+    def output_shapes(self, full: Shape, shapes: Sequence[Shape]) -> list[Shape]:
+        special = {FULL: full, ROW: (*full[:-1], 1)}
+        return [special[like] if like < 0 else shapes[like] for like in self.like]
+
+    @functools.cache  # noqa: B019 (programs live as long as the process)
+    def vjp(self, wanted: tuple[bool, ...], given: tuple[bool, ...] = (True,)) -> Program:
+        """(inputs, cotangents of the `given` outputs) → cotangents of the `wanted` inputs."""
+        roots = [output for output, has in zip(self.outputs, given, strict=True) if has]
+        pairs = [(root, var(self.inputs + i)) for i, root in enumerate(roots)]
+        like = [i for i, want in enumerate(wanted) if want]
+        cotangents = pull_back(pairs, [var(i) for i in like])
+        return program(self.inputs + len(roots), _zeros_for_none(cotangents), like)
+
+    @functools.cache  # noqa: B019
+    def jvp(self, given: tuple[bool, ...]) -> Program:
+        """(inputs, tangents of the `given` inputs) → tangents of the outputs."""
+        moving = [var(i) for i, has in enumerate(given) if has]
+        seeds = {wrt: var(self.inputs + i) for i, wrt in enumerate(moving)}
+        if self.has_rows:
+            tangents = push_forward(self.outputs, seeds, through_rows=True)
+        else:  # by partial derivatives, so that per-channel work stays per channel
+            tangents = [
+                total(times(derivative(output, wrt), seed) for wrt, seed in seeds.items())
+                for output in self.outputs
+            ]
+        return program(self.inputs + len(seeds), _zeros_for_none(tangents), self.like)
+
+    @functools.cache  # noqa: B019
+    def taylor(self, moving: tuple[bool, ...]) -> Program:
+        """(inputs, steps in the `moving` inputs) → the outputs there, to second order.
+
+        At steps of 0 it has the same values, even where a derivative is infinite.
+        """
+        moved = [var(i) for i, moves in enumerate(moving) if moves]
+        steps = {wrt: var(self.inputs + i) for i, wrt in enumerate(moved)}
+
+        def bounded(slope: Node) -> Node:
+            return select(ops.is_finite(slope), slope, 0)
+
+        def term(node: Node, order: int) -> Node | None:
+            if order == 0:
+                return bounded(node)
+            return total(
+                times(term(derivative(node, wrt), order - 1), s) for wrt, s in steps.items()
+            )
+
+        if self.has_rows:
+            first = _zeros_for_none(push_forward(self.outputs, steps, through_rows=True))
+            second = _zeros_for_none(push_forward(first, steps, through_rows=True))
+            first, second = [*map(bounded, first)], [*map(bounded, second)]
+        else:
+            first, second = (_zeros_for_none([term(o, n) for o in self.outputs]) for n in (1, 2))
+        outputs = [o + (a + b / 2) for o, a, b in zip(self.outputs, first, second, strict=True)]
+        return program(self.inputs + len(steps), outputs, self.like)
+
+
+def program(inputs: int, outputs: Sequence[Node], like: Sequence[int] | None = None) -> Program:
+    """The one program with this content."""
+    like = (FULL,) * len(outputs) if like is None else tuple(like)
+    key = digest((inputs, flatten(outputs), like))
+    return _programs.setdefault(key, Program(key, inputs, outputs, like))
+
+
+def find(key: str) -> Program:
+    """The program with this key, for frameworks whose graphs can hold only plain values."""
+    return _programs[key]
+
+
+class Family:
+    """The programs of one function, each built when first needed.
+
+    A variant is plain data, such as the names of the parameters in a call. So a compiler that
+    records only constants can name a program by (key, variant) before that program exists.
+    """
+
+    _known: ClassVar[dict[str, Family]] = {}
+
+    def __init__(self, key: str, build: Callable[[Any], Program]) -> None:
+        self.key = key
+        self.program = functools.cache(build)
+        self._known.setdefault(key, self)
+
+    @classmethod
+    def find(cls, key: str) -> Family:
+        return cls._known[key]
+
+
+def _zeros_for_none(nodes: Sequence[Node | None]) -> list[Node]:
+    return [ZERO if node is None else node for node in nodes]
+
+
+def _restore(inputs: int, listing: Any, like: Sequence[int]) -> Program:
+    return program(inputs, unflatten(listing), like)

@@ -1,0 +1,1 @@
+"""Rewrites that turn a program into the operations that a target has."""

@@ -1,0 +1,234 @@
+"""Each primitive in terms of simpler ones, without branches, so that kernels vectorize.
+
+A target uses an expansion for every operation that it does not have. Related functions start from
+the same subexpressions, so a pass that needs σ(x) and σ′(x) computes one exponential. Nothing here
+relies on a fused multiply-add, although targets may form them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ogive.graph import ops
+from ogive.graph.kinks import is_never_negative
+from ogive.graph.node import INF, NAN, Node, Operand, apply, const, make, select
+from ogive.lowering import polynomials
+
+
+@dataclass(frozen=True)
+class Format:
+    """The constants that differ between float32 and float64."""
+
+    eps: float
+    tiny: float
+    exp_range: tuple[float, float]  # beyond it e^x is 0 or inf
+    ln2: tuple[float, ...]  # in parts whose products with a small integer are exact
+    half_pi: tuple[float, ...]
+    reducible: float  # the largest angle for which that holds
+
+
+FORMATS = {
+    32: Format(
+        eps=2.0**-23,
+        tiny=2.0**-126,
+        exp_range=(-104, 89),
+        ln2=(0.693145751953125, 1.4286068203094173e-06),
+        half_pi=(1.5703125, 4.837512969970703e-04, 7.549789954891882e-08),
+        reducible=8000,
+    ),
+    64: Format(
+        eps=2.0**-52,
+        tiny=2.0**-1022,
+        exp_range=(-746, 710),
+        ln2=(0.6931471803691238, 1.9082149292705877e-10),
+        half_pi=(1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21),
+        reducible=1e6,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Expansions:
+    """One method for each operation, for a target that has the `native` ones."""
+
+    format: Format
+    native: frozenset[str]
+
+    def damp(self, growth: Node, decay: Node) -> Node:
+        return select(decay == 0, 0, growth * decay)
+
+    def series(self, x: Node, coefficients: Sequence[float], low: float, high: float) -> Node:
+        size = next((abs(c) for c in coefficients if c), 0)
+        return self._polynomial(x, coefficients, low, high, ulps=size / 4)
+
+    def exp(self, x: Node) -> Node:
+        n, rest = self._split_exp(x)
+        return _ldexp(1 + rest, n)
+
+    def expm1(self, x: Node) -> Node:
+        if "exp" in self.native:
+            return select(abs(x) < 0.5, self._small_expm1(x, 0.5), ops.exp(x) - 1)
+        n, rest = self._split_exp(x)
+        power = _ldexp(1, n)
+        result = power * rest + (power - 1)
+        return result if _at_most_zero(x) else select(x > 40, ops.exp(x), result)
+
+    def log(self, x: Node) -> Node:
+        small = x < self.format.tiny
+        normal = select(small, x * 2.0**60, x)
+        n = _exponent(normal)
+        result = self._log_from_parts(_ldexp(normal, -n) - 1, select(small, n - 60, n))
+        return _log_edges(x, result)
+
+    def log1p(self, x: Node) -> Node:
+        if "log" in self.native:
+            return select(abs(x) < 0.5, self._small_log1p(x, 1 / 3), ops.log(1 + x))
+        n = _exponent(1 + x)
+        return _log_edges(1 + x, self._log_from_parts(_ldexp(x, -n) + (_ldexp(1, -n) - 1), n))
+
+    def pow(self, x: Node, p: Node) -> Node:
+        size = abs(x)
+        n = _exponent(size)
+        # p · n is split into an exact whole part and a rest, as its rounding error would show.
+        coarse = _round(256 * p) / 256
+        whole = _round(coarse * n)
+        rest = (coarse * n - whole) + (p - coarse) * n
+        rest += p * ops.log(_ldexp(size, -n)) / math.log(2)
+        carry = _round(rest)
+        reach = 1.9 * -math.log2(self.format.tiny) // 1
+        result = _ldexp(
+            ops.exp((rest - carry) * math.log(2)), ops.clip(whole + carry, -reach, reach)
+        )
+        ordinary = (size >= self.format.tiny) & ops.is_finite(size) & (abs(p) < 1e30)
+        result = select(ordinary, result, ops.exp(ops.damp(ops.log(size), p)))
+        signed = select(_round(p) == p, select(_round(p / 2) == p / 2, result, -result), NAN)
+        return select(x < 0, signed, result)
+
+    def sigmoid(self, x: Node) -> Node:
+        tail = ops.exp(-abs(x))
+        return select(x < 0, tail, 1) * (1 / (1 + tail))
+
+    def bell(self, x: Node) -> Node:
+        tail = ops.exp(-abs(x))
+        share = 1 / (1 + tail)
+        return tail * share * share
+
+    def softplus(self, x: Node) -> Node:
+        return ops.maximum(x, 0) + self._small_log1p(ops.exp(-abs(x)), 1 / 3)
+
+    def tanh(self, x: Node) -> Node:
+        less = ops.expm1(-abs(2 * x))
+        return _with_sign(x, (0 - less) / (2 + less))
+
+    def scaled_tail(self, x: Node) -> Node:
+        weight = 1 / (x + 4)
+        return weight * self._polynomial(1 - 4 * weight, polynomials.SCALED_TAIL, 0, 1, ulps=1)
+
+    def ndtr(self, x: Node) -> Node:
+        tail = ops.exp(-0.5 * (x * x)) * ops.scaled_tail(abs(x))
+        return select(x > 0, 1 - tail, tail)
+
+    def erfc(self, x: Node) -> Node:
+        tail = 2 * ops.exp(-(x * x)) * ops.scaled_tail(math.sqrt(2) * abs(x))
+        return select(x < 0, 2 - tail, tail)
+
+    def erf(self, x: Node) -> Node:
+        near = 2 / math.sqrt(math.pi) * ops.series(x * x, polynomials.ERF, 0, 1) * x
+        return select(abs(x) < 1, near, _with_sign(x, 1 - ops.erfc(abs(x))))
+
+    def atan(self, x: Node) -> Node:
+        size, edge = abs(x), math.tan(math.pi / 8)
+        large, medium = size > 1 / edge, size > edge
+        top = select(large, -1, select(medium, size - 1, size))
+        t = top / select(large, size, select(medium, size + 1, 1))
+        base = select(large, math.pi / 2, select(medium, math.pi / 4, 0))
+        rest = self._polynomial(t * t, polynomials.ATAN_REST, 0, edge**2, ulps=2)
+        return _with_sign(x, base + (t + t * (t * t) * rest))
+
+    def sin(self, x: Node) -> Node:
+        turn, sine, cosine = self._split_angle(x)
+        return self._unless_huge("sin", x, select(abs(turn) == 1, turn * cosine, sine))
+
+    def cos(self, x: Node) -> Node:
+        turn, sine, cosine = self._split_angle(x)
+        return self._unless_huge("cos", x, select(abs(turn) == 1, -turn * sine, cosine))
+
+    def _polynomial(
+        self, x: Node, coefficients: Sequence[float], low: float, high: float, *, ulps: float
+    ) -> Node:
+        *lower, top = polynomials.economize(tuple(coefficients), low, high, ulps * self.format.eps)
+        result = const(top)
+        for coefficient in reversed(lower):
+            result = result * x + coefficient
+        return result
+
+    def _small_expm1(self, x: Node, radius: float) -> Node:
+        return x + x * x * self._polynomial(x, polynomials.EXPM1_REST, -radius, radius, ulps=2.5)
+
+    def _split_exp(self, x: Node) -> tuple[Node, Node]:
+        """(n, r) with e^x = 2ⁿ (1 + r)."""
+        low, high = self.format.exp_range
+        bounded = ops.maximum(low, x)
+        bounded = bounded if _at_most_zero(x) else ops.minimum(high, bounded)
+        n = _round(bounded * (1 / math.log(2)))
+        return n, self._small_expm1(_subtract_multiple(bounded, n, self.format.ln2), 0.3467)
+
+    def _small_log1p(self, x: Node, radius: float) -> Node:
+        """ln(1 + x) = 2 atanh(s), where s = x / (2 + x) is at most `radius` in size."""
+        s = x / (2 + x)
+        square = s * s
+        rest = self._polynomial(square, polynomials.ATANH_REST, 0, radius**2, ulps=0.4 / radius**2)
+        return x - s * (x - 2 * square * rest)
+
+    def _log_from_parts(self, fraction: Node, n: Node) -> Node:
+        """ln(2ⁿ (1 + fraction))."""
+        high, low = self.format.ln2
+        return n * high + (n * low + self._small_log1p(fraction, 0.1716))
+
+    def _split_angle(self, x: Node) -> tuple[Node, Node, Node]:
+        """Quarter turns from −2 to 2, and the sine and cosine of the rest, negated at ±2."""
+        n = _round(x * (2 / math.pi))
+        r = _subtract_multiple(x, n, self.format.half_pi)
+        turn, square = n - 4 * _round(n / 4), r * r
+        sine = r + r * square * self._polynomial(square, polynomials.SIN_REST, 0, 0.62, ulps=0.5)
+        cosine = 1 + square * self._polynomial(square, polynomials.COS_REST, 0, 0.62, ulps=0.5)
+        return turn, *(select(abs(turn) == 2, -value, value) for value in (sine, cosine))
+
+    def _unless_huge(self, function: str, x: Node, value: Node) -> Node:
+        """`value`, patched from the C library in the rare vectors that hold a huge angle."""
+        return ops.rarely(abs(x) > self.format.reducible, make(f"libm_{function}", x), value)
+
+
+def _round(x: Node) -> Node:
+    return make("round", x)
+
+
+def _ldexp(x: Operand, n: Node) -> Node:
+    return apply("ldexp", x, n)
+
+
+def _exponent(x: Node) -> Node:
+    """The n for which x / 2ⁿ is between √½ and √2."""
+    return make("exponent", x * math.sqrt(2))
+
+
+def _subtract_multiple(x: Node, n: Node, parts: Sequence[float]) -> Node:
+    for part in parts:
+        x -= n * part
+    return x
+
+
+def _log_edges(x: Node, result: Node) -> Node:
+    return select(x > 0, select(x < INF, result, x), select(x == 0, -INF, NAN))
+
+
+def _with_sign(x: Node, size: Node) -> Node:
+    return select(x < 0, -size, size)
+
+
+def _at_most_zero(x: Node) -> bool:
+    if x.op == "mul" and x.args[0].op == "const" and x.args[0].payload < 0:
+        return is_never_negative(x.args[1])
+    return x.op == "neg" and is_never_negative(x.args[0])

@@ -1,0 +1,90 @@
+"""From a program to its two stages, each in the operations that a target has."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ogive.graph.kinks import inline_calls
+from ogive.graph.node import NAN, ZERO, Node, select, var
+from ogive.graph.program import Program
+from ogive.graph.walk import frontier, ordered, rewrite
+from ogive.lowering import quadrature, selection
+from ogive.lowering.elementary import FORMATS, Expansions
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What a target can do beyond arithmetic, comparisons, selects, loops and row reductions."""
+
+    native: frozenset[str]
+    adaptive: bool = True  # whether the number of steps may depend on the data
+
+
+@dataclass(frozen=True, eq=False)
+class Stages:
+    """`precise` runs first, in float64, on the inputs `precise_inputs` alone. Its results follow
+    the program's inputs as further variables of `main`."""
+
+    precise: tuple[Node, ...]
+    precise_inputs: tuple[int, ...]
+    main: tuple[Node, ...]
+
+
+@functools.cache
+def lower(program: Program, bits: int, dialect: Dialect, precise_dialect: Dialect) -> Stages:
+    outputs = inline_calls(program.outputs)
+    precise = frontier(outputs, lambda node: node.op == "precise")
+    main = rewrite(outputs, replace={n: var(program.inputs + i) for i, n in enumerate(precise)})
+    rules = quadrature.ADAPTIVE if precise_dialect.adaptive else quadrature.FIXED
+    precise = quadrature.expand_expectations(rewrite(precise, _drop_marks), rules[bits])
+    precise = _expand(precise, Expansions(FORMATS[64], precise_dialect.native))
+    main = _expand(rewrite(main, _drop_marks), Expansions(FORMATS[bits], dialect.native))
+    return Stages(tuple(precise), variables(precise), tuple(main))
+
+
+def variables(roots: Sequence[Node]) -> tuple[int, ...]:
+    return tuple(sorted({i for root in roots for i in root.free if isinstance(i, int)}))
+
+
+def _drop_marks(node: Node) -> Node:
+    """Remove the nodes that matter only to derivatives and staging."""
+    if node.op in ("stop", "precise"):
+        return node.args[0]
+    if node.op == "vanish":
+        return ZERO
+    if node.op == "strict":
+        x, value = node.args
+        return value if _passes_nan(value, x) else select(x == x, value, x)
+    return node
+
+
+def _passes_nan(root: Node, source: Node) -> bool:
+    """Whether `root` is sure to be NaN where `source` is."""
+    nan, false = {source, NAN}, set()
+    for node in ordered([root], skip={source}):
+        if node.op in ("lt", "le", "eq"):
+            false.update([node] if nan.intersection(node.args) else [])
+        elif node.op == "select":
+            test, yes, no = node.args
+            nan.update([node] if no in nan and (test in false or yes in nan) else [])
+        elif node.op not in ("pow", "expect", "loop", "row_max", "top"):
+            decisive = node.args[1:] if node.op == "damp" else node.args
+            nan.update([node] if nan.intersection(decisive) else [])
+    return root in nan
+
+
+def _expand(roots: Sequence[Node], expansions: Expansions) -> list[Node]:
+    done: dict[Node, Node] = {}
+
+    def rule(node: Node) -> Node:
+        if node not in done:
+            expansion = selection.top if node.op == "top" else getattr(expansions, node.op, None)
+            result = node
+            if expansion is not None and node.op not in expansions.native:
+                (result,) = rewrite([expansion(*node.args, *(node.payload or ()))], rule, done)
+            done[node] = done[result] = result
+        return done[node]
+
+    return rewrite(roots, rule)

@@ -1,0 +1,1 @@
+"""The three ways to run a lowered program: array operations, CPU kernels and GPU kernels."""

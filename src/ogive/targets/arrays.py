@@ -1,0 +1,154 @@
+"""Programs as plain array operations, for exported graphs and devices that have no kernels."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from ogive.graph.node import Node
+from ogive.graph.program import Program, Shape
+from ogive.lowering.passes import Dialect, lower
+from ogive.targets.evaluator import Evaluator, LoopBody
+from ogive.targets.geometry import broadcast_error
+
+Array = Any
+
+# The rest is built from these. Libraries' own tanh, erfc and so on are not all accurate enough.
+EAGER = Dialect(frozenset({"exp", "expm1", "log", "log1p", "sin", "cos", "pow", "top"}))
+# Converters turn expm1 and log1p into exp and log, and have no loops.
+PORTABLE = Dialect(EAGER.native - {"expm1", "log1p"}, adaptive=False)
+
+_OPERATORS: dict[str, Callable[..., Array]] = {
+    name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "eq")
+} | {"div": operator.truediv, "and": operator.and_, "or": operator.or_, "not": operator.invert}
+
+
+class Namespace:
+    """An array library. The defaults are NumPy's spelling; an adapter overrides what differs."""
+
+    def __init__(self, module: ModuleType = np, dialect: Dialect = EAGER) -> None:
+        self.xp = module
+        self.dialect = dialect
+
+    def constant(self, value: Any, dtype: Any) -> Array:
+        return self.xp.asarray(value, dtype=dtype)
+
+    def cast(self, array: Array, dtype: Any) -> Array:
+        return array.astype(dtype)
+
+    def broadcast_shapes(self, *shapes: Shape) -> Shape:
+        try:
+            return self.xp.broadcast_shapes(*shapes)
+        except ValueError:
+            raise broadcast_error(shapes) from None
+
+    def for_float64(self) -> Namespace:
+        """Where the per-channel stage runs."""
+        return self
+
+    def broadcast_to(self, array: Array, shape: Shape) -> Array:
+        return self.xp.broadcast_to(array, shape)
+
+    def positions(self, length: int, dtype: Any) -> Array:
+        return self.xp.arange(length, dtype=dtype)
+
+    def ranks(self, x: Array) -> Array:
+        """Each entry's place in its row, from the largest down and the first on a tie."""
+        return self.xp.argsort(self.xp.argsort(-x, axis=-1, stable=True), axis=-1)
+
+    def while_loop(self, loop: LoopBody, state: list[Array]) -> Sequence[Array]:
+        for _ in range(loop.limit):
+            if self.dialect.adaptive and not loop.test(state).any():
+                break
+            state = loop.step(state)
+        return state
+
+
+def evaluate(program: Program, arrays: Sequence[Any], namespace: Namespace) -> list[Array]:
+    """Run `program` on arrays of one library, of which any but the first may be a Python float."""
+    xp = namespace.xp
+    shapes = [getattr(array, "shape", ()) for array in arrays]
+    full = namespace.broadcast_shapes(*shapes)
+    wide = arrays[0].dtype == xp.float64 or (program.has_rows and is_long(full[-1]))
+    dtype = xp.float64 if wide else xp.float32
+    stages = lower(program, 64 if wide else 32, namespace.dialect, namespace.dialect)
+
+    per_channel = []
+    if stages.precise:  # quadrature takes place along a new last axis
+        shape = namespace.broadcast_shapes(*(shapes[i] for i in stages.precise_inputs))
+        inputs = [a if isinstance(a, float) else a[..., None] for a in arrays]
+        evaluator = _Arrays(namespace.for_float64(), xp.float64, inputs, (*shape, 1))
+        results = evaluator.values(stages.precise)
+        per_channel = [namespace.broadcast_to(result, (*shape, 1))[..., 0] for result in results]
+    results = _Arrays(namespace, dtype, [*arrays, *per_channel], full).values(stages.main)
+
+    outputs = []
+    wanted = program.output_shapes(full, shapes)
+    for result, shape, like in zip(results, wanted, program.like, strict=True):
+        summed = _sum_to(xp, namespace.broadcast_to(result, full), shape)
+        outputs.append(namespace.cast(summed, arrays[max(like, 0)].dtype))
+    return outputs
+
+
+def is_long(row: Any) -> bool:
+    """Whether float32 cannot count the entries of a row of this length."""
+    return isinstance(row, int) and row > 2**24
+
+
+def _sum_to(xp: ModuleType, array: Array, shape: Shape) -> Array:
+    padded = (1,) * (array.ndim - len(shape)) + tuple(shape)
+    axes = tuple(i for i, size in enumerate(padded) if size != array.shape[i])
+    return (xp.sum(array, axis=axes) if axes else array).reshape(shape)
+
+
+class _Arrays(Evaluator):
+    def __init__(self, namespace: Namespace, dtype: Any, inputs: Sequence[Any], shape: Shape):
+        super().__init__()
+        self.namespace, self.xp = namespace, namespace.xp
+        self.dtype, self.inputs, self.shape = dtype, inputs, shape
+
+    def operation(self, node: Node, *args: Array) -> Array:
+        namespace, xp = self.namespace, self.xp
+        match node.op:
+            case "var":
+                value = self.inputs[node.payload]
+                convert = namespace.constant if isinstance(value, float) else namespace.cast
+                return convert(value, self.dtype)
+            case "const":
+                with np.errstate(over="ignore"):
+                    value = node.payload if self.dtype == xp.float64 else np.float32(node.payload)
+                return namespace.constant(float(value), self.dtype)
+            case "table":
+                return namespace.constant(node.payload, self.dtype)
+            case "flag":
+                return namespace.constant(node.payload, xp.bool)
+            case "position":
+                return namespace.positions(self.shape[-1], self.dtype)
+            case "select":
+                return xp.where(*args)
+            case "top":
+                ranks = namespace.cast(namespace.ranks(args[0]), self.dtype)
+                return namespace.cast(ranks < args[1], self.dtype)
+        return (_OPERATORS.get(node.op) or getattr(xp, node.op))(*args)
+
+    def reductions(self, nodes: Sequence[Node]) -> list[Array]:
+        results = []
+        for node, body in zip(nodes, self.values([node.args[0] for node in nodes]), strict=True):
+            body = self.namespace.broadcast_to(
+                body, self.namespace.broadcast_shapes(body.shape, self.shape)
+            )
+            if node.op == "row_sum":
+                results.append(self.xp.sum(body, axis=-1, keepdims=True))
+            else:
+                results.append(self.xp.amax(body, axis=-1, keepdims=True))
+        return results
+
+    def loop(self, loop: LoopBody, start: list[Array]) -> Sequence[Array]:
+        shape = (*self.shape[:-1], 1)
+        return self.namespace.while_loop(
+            loop, [self.namespace.broadcast_to(s, shape) for s in start]
+        )

@@ -1,0 +1,260 @@
+"""LLVM instructions on vectors: each lowered operation, memory access and control flow."""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from ogive.lowering.passes import Dialect
+from ogive.targets.cpu import jit
+from ogive.targets.geometry import ITEM_SIZES
+
+Value = Any
+
+DIALECT = Dialect(frozenset())
+
+BIT, BYTE, INT32, INT64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
+POINTER = ir.PointerType()
+FLOATS = {32: ir.FloatType(), 64: ir.DoubleType()}
+_STORED = {
+    "float16": ir.HalfType(),
+    "bfloat16": ir.IntType(16),
+    "float32": FLOATS[32],
+    "float64": FLOATS[64],
+}
+_FRACTION_BITS = {32: 23, 64: 52}
+_BIAS = {32: 127, 64: 1023}
+
+# Fused multiply-adds are allowed; reordering and assumptions about NaN or inf are not.
+_ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
+_COMPARISONS = {"lt": "<", "le": "<=", "eq": "=="}
+_LOGIC = {"and": "and_", "or": "or_", "not": "not_"}
+_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "round": "rint", "libm_sin": "sin", "libm_cos": "cos"}
+
+
+class Lanes:
+    """Emits code on vectors of `count` floats of `bits` bits."""
+
+    def __init__(self, builder: ir.IRBuilder, bits: int, count: int) -> None:
+        self.builder, self.bits, self.count = builder, bits, count
+        self.floats = self.vector(FLOATS[bits])
+        self.integers = self.vector(ir.IntType(bits))
+
+    def vector(self, element: ir.Type) -> ir.VectorType:
+        return ir.VectorType(element, self.count)
+
+    def constant(self, value: float, vector: ir.VectorType | None = None) -> Value:
+        vector = vector or self.floats
+        text = str(int(value)) if isinstance(vector.element, ir.IntType) else None
+        if text is None:
+            with np.errstate(over="ignore"):
+                exact = np.float32(value) if vector.element == FLOATS[32] else value
+            text = "0x" + struct.pack(">d", exact).hex()
+        result = ir.FormattedConstant(INT32, "")  # llvmlite would spell out every lane
+        result.type, result.constant = vector, f"splat ({vector.element} {text})"
+        return result
+
+    def splat(self, scalar: Value) -> Value:
+        vector = self.vector(scalar.type)
+        first = self.builder.insert_element(vector(ir.Undefined), scalar, INT32(0))
+        return self.builder.shuffle_vector(first, first, self.vector(INT32)([0] * self.count))
+
+    def indices(self, element: ir.Type) -> Value:
+        return self.vector(element)(list(range(self.count)))
+
+    def call(self, name: str, result: ir.Type, *args: Value) -> Value:
+        module = self.builder.module
+        signature = ir.FunctionType(result, [arg.type for arg in args])
+        function = module.globals.get(name) or ir.Function(module, signature, name)
+        return self.builder.call(function, args)
+
+    def operation(self, op: str, *args: Value) -> Value:
+        builder = self.builder
+        if op in _ARITHMETIC:
+            return getattr(builder, _ARITHMETIC[op])(*args, flags=["contract"])
+        if op in _COMPARISONS:
+            return builder.fcmp_ordered(_COMPARISONS[op], *args)
+        if op == "not":
+            return builder.xor(args[0], self.constant(1, args[0].type))
+        if op in _LOGIC:
+            return getattr(builder, _LOGIC[op])(*args)
+        if op == "select":
+            return builder.select(*args)
+        if op == "ldexp":
+            return self._ldexp(*args)
+        if op == "exponent":
+            return self._exponent(*args)
+        return self.intrinsic(_INTRINSICS[op], *args)
+
+    def intrinsic(self, name: str, value: Value) -> Value:
+        return self.call(f"llvm.{name}.{_mangle(value.type)}", value.type, value)
+
+    def any(self, mask: Value) -> Value:
+        return self.call(f"llvm.vector.reduce.or.{_mangle(mask.type)}", BIT, mask)
+
+    def total(self, value: Value) -> Value:
+        return self.fold(value, self.builder.fadd)
+
+    def fold(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """Combine all lanes pairwise, leaving the result in each."""
+        distance = self.count // 2
+        while distance:
+            partner = self.vector(INT32)([i ^ distance for i in range(self.count)])
+            value = combine(value, self.builder.shuffle_vector(value, value, partner))
+            distance //= 2
+        return value
+
+    def convert(self, value: Value, element: ir.Type) -> Value:
+        sizes = [_size(each) for each in (value.type.element, element)]
+        if sizes[0] == sizes[1]:
+            return value
+        cast = self.builder.fpext if sizes[0] < sizes[1] else self.builder.fptrunc
+        return cast(value, self.vector(element))
+
+    def load_one(self, pointer: Value, dtype: str) -> Value:
+        return self._decode(self.splat(self.builder.load(pointer, typ=_STORED[dtype], align=1)))
+
+    def store_one(self, value: Value, pointer: Value, dtype: str) -> None:
+        first = self.builder.extract_element(self._encode(value, dtype), INT32(0))
+        self.builder.store(first, pointer, align=1)
+
+    def load(self, pointer: Value, dtype: str, stride: Value | None, mask: Value | None) -> Value:
+        """Neighbours in memory, or elements `stride` bytes apart. Masked lanes read as 0."""
+        return self._decode(self.load_raw(pointer, _STORED[dtype], stride, mask))
+
+    def store(
+        self, value: Value, pointer: Value, dtype: str, stride: Value | None, mask: Value | None
+    ) -> None:
+        self.store_raw(self._encode(value, dtype), pointer, stride, mask)
+
+    def load_raw(self, pointer: Value, element: ir.Type, stride: Value, mask: Value) -> Value:
+        vector = self.vector(element)
+        if stride is None and mask is None:
+            return self.builder.load(pointer, typ=vector, align=1)
+        name, *place = self._masked("load", "gather", vector, pointer, stride, mask)
+        return self.call(name, vector, *place, vector(None))
+
+    def store_raw(self, value: Value, pointer: Value, stride: Value, mask: Value) -> None:
+        if stride is None and mask is None:
+            self.builder.store(value, pointer, align=1)
+        else:
+            name, *place = self._masked("store", "scatter", value.type, pointer, stride, mask)
+            self.call(name, ir.VoidType(), value, *place)
+
+    def _masked(
+        self, dense: str, sparse: str, vector: ir.Type, pointer: Value, stride: Value, mask: Value
+    ) -> list[Any]:
+        builder = self.builder
+        mask = self.constant(1, self.vector(BIT)) if mask is None else mask
+        if stride is None:
+            return [f"llvm.masked.{dense}.{_mangle(vector)}.p0", pointer, INT32(1), mask]
+        offsets = builder.mul(self.splat(stride), self.indices(INT64))
+        addresses = builder.add(self.splat(builder.ptrtoint(pointer, INT64)), offsets)
+        name = f"llvm.masked.{sparse}.{_mangle(vector)}.v{self.count}p0"
+        return [name, builder.inttoptr(addresses, self.vector(POINTER)), INT32(1), mask]
+
+    def _decode(self, value: Value) -> Value:
+        if value.type.element == _STORED["bfloat16"]:
+            words = self.builder.zext(value, self.vector(INT32))
+            shifted = self.builder.shl(words, self.constant(16, words.type))
+            value = self.builder.bitcast(shifted, self.vector(FLOATS[32]))
+        return self.convert(value, FLOATS[self.bits])
+
+    def _encode(self, value: Value, dtype: str) -> Value:
+        builder = self.builder
+        value = self.convert(value, FLOATS[max(32, 8 * ITEM_SIZES[dtype])])
+        if dtype != "bfloat16":
+            return self.convert(value, _STORED[dtype])
+        words = builder.bitcast(value, self.vector(INT32))
+        one, sixteen, half, nan = (self.constant(n, words.type) for n in (1, 16, 0x7FFF, 0x7FC0))
+        odd = builder.and_(builder.lshr(words, sixteen), one)  # a tie goes to the even neighbour
+        rounded = builder.lshr(builder.add(builder.add(words, half), odd), sixteen)
+        result = builder.select(builder.fcmp_ordered("==", value, value), rounded, nan)
+        return builder.trunc(result, self.vector(_STORED[dtype]))
+
+    def _ldexp(self, x: Value, n: Value) -> Value:
+        if jit.VECTOR_BITS == 512:
+            return self._scalef(x, n)
+        builder = self.builder
+        # Adding 1.5 · 2^(fraction bits) leaves n in the low bits. Two factors reach subnormals.
+        magic = self.constant(1.5 * 2 ** _FRACTION_BITS[self.bits])
+        shifted, base = (builder.bitcast(v, self.integers) for v in (builder.fadd(n, magic), magic))
+        whole = builder.sub(shifted, base)
+        half = builder.ashr(whole, self.constant(1, self.integers))
+        for part in (half, builder.sub(whole, half)):
+            biased = builder.add(part, self.constant(_BIAS[self.bits], self.integers))
+            power = builder.shl(biased, self.constant(_FRACTION_BITS[self.bits], self.integers))
+            x = builder.fmul(x, builder.bitcast(power, self.floats))
+        return x
+
+    def _scalef(self, x: Value, n: Value) -> Value:
+        """AVX-512's own x · 2ⁿ, one register at a time."""
+        builder, count = self.builder, x.type.count
+
+        def pick(a: Value, b: Value, lanes: range) -> Value:
+            return builder.shuffle_vector(a, b, ir.VectorType(INT32, len(lanes))(list(lanes)))
+
+        if count * self.bits > 512:
+            halves = (range(count // 2), range(count // 2, count))
+            low, high = (self._scalef(pick(x, x, half), pick(n, n, half)) for half in halves)
+            return pick(low, high, range(count))
+        name = f"llvm.x86.avx512.mask.scalef.{'ps' if self.bits == 32 else 'pd'}.512"
+        return self.call(name, x.type, x, n, x, ir.IntType(count)(-1), INT32(4))
+
+    def _exponent(self, x: Value) -> Value:
+        builder = self.builder
+        shift = self.constant(_FRACTION_BITS[self.bits], self.integers)
+        biased = builder.lshr(builder.bitcast(x, self.integers), shift)
+        exponent = builder.sub(biased, self.constant(_BIAS[self.bits], self.integers))
+        return builder.sitofp(builder.trunc(exponent, self.vector(INT32)), self.floats)
+
+
+def _size(element: ir.Type) -> int:
+    return int(element.intrinsic_name[1:])
+
+
+def _mangle(vector: ir.VectorType) -> str:
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
+class Cell:
+    """A mutable value. LLVM keeps it in a register."""
+
+    def __init__(self, builder: ir.IRBuilder, start: Value) -> None:
+        self._builder, self._type = builder, start.type
+        with builder.goto_entry_block():
+            self._slot = builder.alloca(start.type)
+        self.set(start)
+
+    def get(self) -> Value:
+        return self._builder.load(self._slot, typ=self._type)
+
+    def set(self, value: Value) -> None:
+        self._builder.store(value, self._slot)
+
+
+@contextlib.contextmanager
+def repeat(builder: ir.IRBuilder, test: Callable[[], Value]) -> Iterator[None]:
+    """`while test():`"""
+    head, body, after = (builder.append_basic_block() for _ in range(3))
+    builder.branch(head)
+    builder.position_at_end(head)
+    builder.cbranch(test(), body, after)
+    builder.position_at_end(body)
+    yield
+    builder.branch(head)
+    builder.position_at_end(after)
+
+
+@contextlib.contextmanager
+def count_to(builder: ir.IRBuilder, stop: Value, step: int = 1) -> Iterator[Value]:
+    """`for index in range(0, stop, step):`"""
+    index = Cell(builder, INT64(0))
+    with repeat(builder, lambda: builder.icmp_signed("<", index.get(), stop)):
+        yield index.get()
+        index.set(builder.add(index.get(), INT64(step)))

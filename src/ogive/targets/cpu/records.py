@@ -1,0 +1,72 @@
+"""The rows of 64-bit integers in which a plan is handed to the driver."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import NamedTuple
+
+
+class Header(NamedTuple):
+    """Followed by the stages."""
+
+    stages: int
+    inputs: int
+    outputs: int
+    scratch_bytes: int
+    # Functions. The driver has no symbols to link, so it loads without Numba.
+    work: int
+    malloc: int
+    free: int
+    madvise: int
+
+
+class Stage(NamedTuple):
+    """One kernel over all its tiles. Followed by the outer loops' sizes, then the operands.
+
+    The columns fall into groups, and a task is one part of a group's tiles. Each part has
+    its own totals, and parts depend on shapes alone, so sums do not depend on the thread count.
+    """
+
+    length: int  # of this record with what follows it
+    kernel: int
+    cost: int  # roughly, in vector operations
+    operands: int
+    outer_loops: int
+    rows: int
+    columns: int
+    tile_rows: int
+    tile_columns: int
+    tiles: int  # in one group, over all the outer loops
+    parts: int
+    groups: int
+    totals_offset: int  # in scratch, in bytes
+    totals_size: int  # for one part, in float64s
+
+
+class Place(IntEnum):
+    POINTER = 0  # the argument is the address
+    VALUE = 1  # the argument is the number itself
+    SCRATCH = 2
+
+
+class Slot(NamedTuple):
+    """Where an operand is. Followed by its strides in the outer loops. All are in bytes."""
+
+    place: int
+    position: int  # among the arguments, or in scratch
+    offset: int
+    fresh_bytes: int  # if it is a large, new output
+    part_stride: int
+    row_stride: int
+    column_stride: int
+
+
+class Team(NamedTuple):
+    """The threads at a caller's disposal."""
+
+    start: int  # a function like GOMP_parallel(work, job, threads, flags)
+    threads: int
+    grain: int  # the least cost that is worth a thread
+    chunks: int  # for each thread; more let the early ones make up for the late
+    create: int = 0  # pthread_create and pthread_join, for a team that starts its own threads
+    join: int = 0

@@ -1,0 +1,102 @@
+"""How a stage is cut into tiles, and the tiles into tasks for threads."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import ceil, prod
+from typing import NamedTuple
+
+from ogive.graph.node import Node
+from ogive.graph.program import Shape
+from ogive.graph.walk import ordered
+from ogive.targets import geometry
+from ogive.targets.cpu.kernel import MAX_SUMMED_COLUMNS, Mode
+from ogive.targets.cpu.records import Place
+from ogive.targets.geometry import Layout, Loop
+
+_TILE_ELEMENTS = 8192
+_MAX_SUMMED_ROWS = 64  # added in working precision before they join a float64 total
+_MAX_SUMMING_PARTS = 64
+_MAX_PARTS = 4096
+_SHORT_ROW = 4  # up to here, a row would leave most of a vector's lanes idle
+
+
+class Buffer(NamedTuple):
+    layout: Layout
+    place: Place
+    position: int
+    summed: bool = False
+
+
+@dataclass(frozen=True)
+class Tiling:
+    mode: Mode
+    loops: Sequence[Loop]  # any outer ones, then rows and columns
+    rows: int
+    columns: int
+    groups: int = 1
+    most_parts: int = _MAX_PARTS
+    long_rows: bool = False
+
+    @property
+    def tiles(self) -> int:
+        *outer, rows, columns = (loop.size for loop in self.loops)
+        return prod(outer) * ceil(rows / self.rows) * ceil(columns / self.columns)
+
+    @property
+    def parts(self) -> int:
+        return min(self.most_parts, self.tiles // self.groups)
+
+
+@functools.cache
+def element_cost(nodes: tuple[Node, ...]) -> int:
+    """A rough count of the operations for one element, with memory traffic counted as several."""
+    operations = [node.op for node in ordered(nodes) if node.op != "const"]
+    passes = 40 if "table" in operations else 4 if "loop" in operations else 1
+    return passes * len(operations) + 16
+
+
+def tile_elementwise(
+    nodes: tuple[Node, ...],
+    buffers: Sequence[Buffer],
+    full: Shape,
+    order: Sequence[int],
+    totals_bytes: int,
+) -> Tiling:
+    loops = geometry.loop_nest([buffer.layout for buffer in buffers], full, order, least=2)
+    rows, columns = loops[-2:]
+    summed = [k for k, buffer in enumerate(buffers) if buffer.summed]
+    by_column = [k for k in summed if columns.strides[k]]
+    reread = any(c and not r for r, c in zip(rows.strides, columns.strides, strict=True))
+
+    elements = 32 if element_cost(nodes) > 2000 else _TILE_ELEMENTS
+    # What every row reads again must stay in the first cache.
+    widest = MAX_SUMMED_COLUMNS if by_column or (reread and rows.size > 1) else elements
+    width = min(columns.size, widest, elements)
+    tiling = Tiling(Mode.ELEMENTWISE, loops, elements // width, width)
+    if not summed:
+        return tiling
+    if by_column:
+        shared = not any(rows.strides[k] for k in by_column)
+        tiling = replace(tiling, rows=_MAX_SUMMED_ROWS if shared else 1)
+    if by_column == summed:  # then tiles side by side add to different totals
+        tiling = replace(tiling, groups=ceil(columns.size / width))
+    # Each part's totals are cleared and added up by one thread, so they must stay a small share.
+    return replace(
+        tiling, most_parts=max(1, min(_MAX_SUMMING_PARTS, prod(full) // (4 * totals_bytes)))
+    )
+
+
+def tile_rows(buffers: Sequence[Buffer], full: Shape, order: Sequence[int]) -> Tiling:
+    layouts = [buffer.layout for buffer in buffers]
+    axis = len(full) - 1
+    row = geometry.row_loop(layouts, full)
+    *outer, beside = geometry.loop_nest(layouts, full, [a for a in order if a != axis], least=1)
+    count = max(1, _TILE_ELEMENTS // row.size)
+    is_fastest = all(full[a] == 1 for a in order[order.index(axis) + 1 :])
+    if beside.size <= _SHORT_ROW or (is_fastest and row.size > _SHORT_ROW):
+        return Tiling(Mode.ALONG, [*outer, beside, row], count, row.size, long_rows=row.size > 1024)
+    width = ceil(count / 16) * 16
+    return Tiling(Mode.ACROSS, [*outer, row, beside], row.size, width, long_rows=row.size > 64)
