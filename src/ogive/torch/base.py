@@ -1,0 +1,100 @@
+"""The module that holds the parameters of a spec."""
+
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ogive.layers import arguments
+from ogive.layers.build import Built
+
+Device = torch.device | str | int | None
+
+
+class FormulaLayer(nn.Module):
+    """Learned values are parameters, and fixed per-channel values buffers, under their names."""
+
+    def __init__(self, built: Built, device: Device, dtype: torch.dtype | None) -> None:
+        super().__init__()
+        self.spec, starts = built
+        fixed = {name: np.array(values) for name, values in self.spec.fixed_per_channel}
+        self._starts = {
+            name: _Initializer(start) if callable(start) else start
+            for name, start in (starts | fixed).items()
+        }
+        arguments.check_names_are_free(
+            self.spec.activation, self._starts, lambda name: hasattr(self, name)
+        )
+        for name, shape in self.spec.learned:
+            empty = torch.empty(shape, device=device, dtype=dtype)
+            self.register_parameter(name, nn.Parameter(empty))
+        for name, values in fixed.items():
+            self.register_buffer(name, torch.empty(values.shape, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    @property
+    def features(self) -> int | None:
+        """The number of channels, or None if they share all parameters."""
+        return self.spec.features
+
+    @property
+    def axis(self) -> int:
+        """The input's channel axis."""
+        return self.spec.axis
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Set every parameter to its start again, drawing anew from an initializer."""
+        for name, tensor in self._arrays().items():
+            start = self._starts[name]
+            if callable(start):
+                start(tensor)
+            else:
+                _copy(start, tensor)
+
+    def values_in_use(self) -> dict[str, Any]:
+        """Each parameter as the activation sees it: after softplus, and inside its domain."""
+        return self.spec.in_use(self._arrays())
+
+    def extra_repr(self) -> str:
+        return self.spec.describe()
+
+    def _arrays(self) -> dict[str, Tensor]:
+        return {name: getattr(self, name) for name in self._starts}
+
+
+def _copy(values: np.ndarray, tensor: Any) -> None:
+    source = torch.tensor(values, dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+    if hasattr(tensor, "device_mesh"):  # sharded by FSDP2: each process takes its own part
+        from torch.distributed.tensor import distribute_tensor
+
+        source = distribute_tensor(
+            source.contiguous(), tensor.device_mesh, tensor.placements, src_data_rank=None
+        )
+    tensor.copy_(source)
+
+
+class _Initializer:
+    """A user's initializer, kept for `reset_parameters`. It pickles even if it is a lambda."""
+
+    def __init__(self, function: Callable[[Tensor], Any]) -> None:
+        self.function = function
+
+    def __call__(self, tensor: Tensor) -> None:
+        result = self.function(tensor)
+        if isinstance(result, Tensor) and result is not tensor:  # such as torch.randn_like
+            tensor.copy_(result)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Initializer":
+        return self
+
+    def __getstate__(self) -> bytes:
+        import cloudpickle
+
+        return cloudpickle.dumps(self.function)
+
+    def __setstate__(self, state: bytes) -> None:
+        self.function = pickle.loads(state)
