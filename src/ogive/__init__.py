@@ -56,11 +56,11 @@ from ogive.catalogue.sigmoidal import (
 )
 from ogive.catalogue.simplex import entmax15, log_softmax, softmax, sparsemax
 from ogive.formulas import Formula, activation
-from ogive.gaussian.gain import gain
-from ogive.gaussian.moments import moments
-from ogive.gaussian.normalized import normalized
-from ogive.gaussian.tailor import tailor
 from ogive.graph.node import TraceError
+from ogive.statistics.gain import gain
+from ogive.statistics.moments import moments
+from ogive.statistics.normalized import normalized
+from ogive.statistics.tailor import tailor
 
 __all__ = [
     "Formula",

@@ -11,13 +11,13 @@ from ogive import frameworks
 from ogive.catalogue import get_formula
 from ogive.formulas import Formula, Real, parameters
 from ogive.formulas.parameters import Symbols, Variant
-from ogive.gaussian.closed_forms import CLOSED_FORMS, root
 from ogive.graph import kinks, ops
 from ogive.graph.derivatives import Z
 from ogive.graph.expectation import mean_and_variance
 from ogive.graph.node import NAN, Node, const, number, select, var
 from ogive.graph.program import Family, Program, program
 from ogive.graph.walk import rewrite
+from ogive.statistics.closed_forms import CLOSED_FORMS, root
 
 _PROBES = (-1e150, 0, 1e150)  # the quadrature itself meets any other gap that matters
 

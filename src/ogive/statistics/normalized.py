@@ -8,9 +8,9 @@ from typing import Any
 
 from ogive.catalogue import get_formula
 from ogive.formulas import Formula, Real
-from ogive.gaussian.moments import moment_graphs, require_defined
 from ogive.graph import ops
 from ogive.graph.node import Node
+from ogive.statistics.moments import moment_graphs, require_defined
 
 
 def normalized(
