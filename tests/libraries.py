@@ -2,14 +2,12 @@
 
 A test hands NumPy arrays to `lib.run(fn, ...)` and gets NumPy arrays back. Inside `fn` they are the
 library's own arrays, and `lib.grad` and `lib.xp` (its NumPy-like namespace) work on them.
-
-Abilities, for `@pytest.mark.needs(...)`:
-    native      calls go the way users' calls do (not down one target picked by the test)
-    autodiff    `lib.grad` works
+NumPy has no `grad`: `@pytest.mark.needs("autodiff")` leaves it out.
 """
 
 import contextlib
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +21,7 @@ def is_array(value):
 
 class NumPy:
     name = "numpy"
-    abilities = frozenset({"native"})
+    abilities = frozenset()
     xp = np
 
     def active(self):
@@ -43,7 +41,7 @@ class NumPy:
 
 
 class Torch(NumPy):
-    abilities = frozenset({"native", "autodiff"})
+    abilities = frozenset({"autodiff"})
     xp = torch
 
     def __init__(self, name, device):
@@ -62,24 +60,24 @@ class Torch(NumPy):
         return array.detach().cpu().numpy()
 
     def grad(self, fn, argnum=0):
-        """The gradient of fn(*args).sum() in one argument, as a function that can be nested."""
+        """Like jax.grad of fn(*args).sum(): in one argument or a tuple of them, and nestable."""
 
         def gradient(*args, **kwargs):
-            args = list(args)
-            if not args[argnum].requires_grad:
-                args[argnum] = args[argnum].detach().requires_grad_()
-            total = fn(*args, **kwargs).sum()
-            if not total.requires_grad:
-                return torch.zeros_like(args[argnum])
-            return torch.autograd.grad(
-                total, args[argnum], create_graph=True, materialize_grads=True
-            )[0]
+            args, indices = list(args), np.ravel(argnum)
+            for index in indices:
+                if not args[index].requires_grad:
+                    args[index] = args[index].detach().requires_grad_()
+            total = fn(*args, **kwargs).sum().requires_grad_()  # a constant has no graph
+            results = torch.autograd.grad(
+                total, [args[i] for i in indices], create_graph=True, materialize_grads=True
+            )
+            return results if isinstance(argnum, tuple) else results[0]
 
         return gradient
 
 
 class Jax(NumPy):
-    abilities = frozenset({"native", "autodiff"})
+    abilities = frozenset({"autodiff"})
     xp = jnp
 
     def __init__(self, name, device):
@@ -111,6 +109,28 @@ class Jax(NumPy):
 
     def grad(self, fn, argnum=0):
         return jax.grad(lambda *args, **kwargs: fn(*args, **kwargs).sum(), argnum)
+
+
+class TorchOperations(Torch):
+    """torch with no kernels, as on a device that has none."""
+
+    def active(self):
+        return mock.patch("ogive.frameworks.torch.kernels.prepare", return_value=None)
+
+
+class JaxOperations(Jax):
+    """JAX with no kernels, as on a GPU, over several devices and in an export."""
+
+    @contextlib.contextmanager
+    def active(self):
+        no_kernels = mock.patch("ogive.frameworks.jax.kernels.is_suitable", return_value=False)
+        with super().active(), no_kernels:
+            yield
+
+
+def other_paths():
+    """What `@pytest.mark.every_path` adds: ways to compute that plain CPU arrays do not take."""
+    return [TorchOperations("torch-ops", "cpu"), JaxOperations("jax-ops", jax.devices("cpu")[0])]
 
 
 @functools.cache

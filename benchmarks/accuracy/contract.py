@@ -71,7 +71,7 @@ class Exact:
         return _float(value), _float(value - _float(value)), _float(unit)
 
     def bounds(self, wrt=()):
-        """The derivative in float64, what that rounding lost, and eps · (|exact| + |x · exact′|)."""
+        """The derivative in float64, its rounding error, and eps · (|exact| + |x · exact′|)."""
         if wrt not in self._bounds:
             with mp.workprec(120):
                 pairs = zip(self.points, self.series, strict=True)

@@ -160,7 +160,7 @@ PRIMITIVES = {
     "expm1": lambda x: exp(x) - 1,
     "log": log,
     "log1p": lambda x: log(1 + x),
-    "sqrt": lambda x: exp(log(x) / 2),
+    "sqrt": sqrt,
     "sin": sin,
     "cos": cos,
     "tanh": tanh,

@@ -129,6 +129,11 @@ def _erfc_derivatives(x, _):
     return slope, -2 * x * slope, (4 * x * x - 2) * slope
 
 
+def _sqrt_derivatives(_, y):
+    inverse = 1 / y if y else mp.inf
+    return inverse / 2, -(inverse**3) / 4, 3 * inverse**5 / 8
+
+
 def _tanh_derivatives(_, y):
     slope = 1 - y * y
     return slope, -2 * y * slope, (6 * y * y - 2) * slope
@@ -144,7 +149,7 @@ reciprocal = _elementary(
 )
 exp = _elementary(_exp, lambda x, y: (y, y, y))
 log = _elementary(mp.log, lambda x, y: (1 / x, -1 / x**2, 2 / x**3))
-sqrt = _elementary(mp.sqrt, lambda x, y: (1 / (2 * y), -1 / (4 * y**3), 3 / (8 * y**5)))
+sqrt = _elementary(mp.sqrt, _sqrt_derivatives)
 sin = _elementary(mp.sin, lambda x, y: (slope := mp.cos(x), -y, -slope))
 cos = _elementary(mp.cos, lambda x, y: (slope := -mp.sin(x), -y, -slope))
 tanh = _elementary(mp.tanh, _tanh_derivatives)

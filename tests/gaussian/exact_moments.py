@@ -11,6 +11,7 @@ from pathlib import Path
 import mpmath as mp
 
 from benchmarks.accuracy.definitions import CATALOGUE, defaults
+from tests.catalogue.subjects import PARAMS
 
 STORE = Path(__file__).with_suffix(".csv")
 
@@ -27,34 +28,6 @@ POINTS = [
     (7, -50),
     (-50, 50),
 ]
-
-# Every parameter away from its default, and exact in float32.
-PARAMS = {
-    "softplus": {"beta": 2.5},
-    "soft_exponential": {"alpha": 0.125},
-    "isru": {"alpha": 3.0},
-    "isrlu": {"alpha": 0.375},
-    "prelu": {"alpha": -0.75},
-    "leaky_relu": {"alpha": 0.125},
-    "srelu": {"t_left": -0.5, "a_left": 0.125, "t_right": 2.0, "a_right": 1.75},
-    "elu": {"alpha": 1.75},
-    "celu": {"alpha": 0.375},
-    "swish": {"beta": 3.25},
-    "hard_tanh": {"low": -0.5, "high": 2.0},
-    "hard_shrink": {"lambd": 1.25},
-    "soft_shrink": {"lambd": 1.25},
-    "threshold": {"at": 0.75, "value": -2.0},
-    "tlu": {"tau": -0.625},
-    "jump_relu": {"theta": 0.75},
-    "squareplus": {"b": 0.375},
-    "snake": {"alpha": 1.75},
-    "snake_beta": {"alpha": 1.75, "beta": 0.625},
-    "star_relu": {"gain": 1.25, "shift": 0.375},
-    "laplace": {"mu": -0.25, "sigma": 0.75},
-    "xielu": {"alpha_p": 0.375, "alpha_n": 1.25, "beta": 0.25},
-    "apl": {"a": (0.375, -0.25), "b": (-0.75, 1.25)},
-    "rational": {"p": (0.125, 0.625, 0.5, 0.125), "q": (0.75, 0.25)},
-}
 
 # Panels end at every integer near 0 anyway. These are the other kinks.
 KINKS = {
@@ -79,7 +52,7 @@ def _gauss_legendre():
 
 
 def quadrature(f, bias, scale, kinks=(), oscillating=False, reach=13):
-    """Mean and std of f(scale · z + bias), on panels at most one unit wide in z, and near 0 in x."""
+    """Mean and std of f(scale · z + bias), on panels at most 1 wide in z, and near 0 in x."""
     near = 1000 if oscillating else 12
     cuts = [*range(-near, near + 1), *(side * 1.5**k for k in range(7, 18) for side in (-1, 1))]
     cuts = [(mp.mpf(cut) - bias) / scale for cut in (*cuts, *kinks)]
