@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import ctypes
 import functools
+import importlib.util
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -53,7 +54,13 @@ def _launch(program: Program, *signature: Any) -> Launch | None:
         return None
     layouts = [NUMBER if s is None else Layout(DTYPES[s[0]], tuple(s[1]), s[2]) for s in signature]
     device = signature[0][3]
-    return _CpuLaunch(program, layouts, device) if device.type == "cpu" else None
+    if device.type == "cpu":
+        return _CpuLaunch(program, layouts, device)
+    if device.type == "cuda" and importlib.util.find_spec("triton"):
+        from ogive.frameworks.torch import gpu
+
+        return gpu.launch_for(program, layouts, device)
+    return None
 
 
 class Launch(abc.ABC):

@@ -15,6 +15,7 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from ogive.targets.cpu import records
+from ogive.targets.planner import Place
 
 
 def _offsets(record: Any) -> Any:
@@ -23,7 +24,7 @@ def _offsets(record: Any) -> Any:
 
 HEADER, STAGE = _offsets(records.Header), _offsets(records.Stage)
 SLOT, TEAM = _offsets(records.Slot), _offsets(records.Team)
-POINTER, VALUE = int(records.Place.POINTER), int(records.Place.VALUE)
+POINTER, VALUE = int(Place.POINTER), int(Place.VALUE)
 
 # A job is one stage under way. It lies at the start of the call's own memory, before the scratch.
 JOB_STAGE, JOB_ARGUMENTS, JOB_TEAM, JOB_CHUNKS, JOB_NEXT = range(5)

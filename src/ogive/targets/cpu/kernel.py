@@ -57,7 +57,7 @@ class Operand(NamedTuple):
     summed: bool = False
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Kernel:
     """`operands` are the variables of `outputs` in order, then the outputs."""
 
@@ -69,9 +69,8 @@ class Kernel:
 
 
 @functools.cache
-def address(outputs: tuple[Node, ...], *settings: object) -> int:
-    """The compiled `Kernel(outputs, *settings)`."""
-    text = source(Kernel(outputs, *settings))
+def address(kernel: Kernel) -> int:
+    text = source(kernel)
     return jit.load(text, lambda: (text, "kernel"))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from enum import IntEnum
 from typing import NamedTuple
 
 
@@ -41,12 +40,6 @@ class Stage(NamedTuple):
     groups: int
     totals_offset: int  # in scratch, in bytes
     totals_size: int  # for one part, in float64s
-
-
-class Place(IntEnum):
-    POINTER = 0  # the argument is the address
-    VALUE = 1  # the argument is the number itself
-    SCRATCH = 2
 
 
 class Slot(NamedTuple):

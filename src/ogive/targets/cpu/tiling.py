@@ -6,28 +6,19 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import ceil, prod
-from typing import NamedTuple
 
 from ogive.graph.node import Node
-from ogive.graph.program import Shape
 from ogive.graph.walk import ordered
 from ogive.targets import geometry
 from ogive.targets.cpu.kernel import MAX_SUMMED_COLUMNS, Mode
-from ogive.targets.cpu.records import Place
-from ogive.targets.geometry import Layout, Loop
+from ogive.targets.geometry import Loop
+from ogive.targets.planner import Work
 
 _TILE_ELEMENTS = 8192
 _MAX_SUMMED_ROWS = 64  # added in working precision before they join a float64 total
 _MAX_SUMMING_PARTS = 64
 _MAX_PARTS = 4096
 _SHORT_ROW = 4  # up to here, a row would leave most of a vector's lanes idle
-
-
-class Buffer(NamedTuple):
-    layout: Layout
-    place: Place
-    position: int
-    summed: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,20 +49,15 @@ def element_cost(nodes: tuple[Node, ...]) -> int:
     return passes * len(operations) + 16
 
 
-def tile_elementwise(
-    nodes: tuple[Node, ...],
-    buffers: Sequence[Buffer],
-    full: Shape,
-    order: Sequence[int],
-    totals_bytes: int,
-) -> Tiling:
+def tile_elementwise(work: Work, totals_bytes: int) -> Tiling:
+    buffers, full, order = [*work.reads, *work.writes], work.shape, work.order
     loops = geometry.loop_nest([buffer.layout for buffer in buffers], full, order, least=2)
     rows, columns = loops[-2:]
     summed = [k for k, buffer in enumerate(buffers) if buffer.summed]
     by_column = [k for k in summed if columns.strides[k]]
     reread = any(c and not r for r, c in zip(rows.strides, columns.strides, strict=True))
 
-    elements = 32 if element_cost(nodes) > 2000 else _TILE_ELEMENTS
+    elements = 32 if element_cost(work.nodes) > 2000 else _TILE_ELEMENTS
     # What every row reads again must stay in the first cache.
     widest = MAX_SUMMED_COLUMNS if by_column or (reread and rows.size > 1) else elements
     width = min(columns.size, widest, elements)
@@ -89,8 +75,9 @@ def tile_elementwise(
     )
 
 
-def tile_rows(buffers: Sequence[Buffer], full: Shape, order: Sequence[int]) -> Tiling:
-    layouts = [buffer.layout for buffer in buffers]
+def tile_rows(work: Work) -> Tiling:
+    layouts = [buffer.layout for buffer in (*work.reads, *work.writes)]
+    full, order = work.shape, work.order
     axis = len(full) - 1
     row = geometry.row_loop(layouts, full)
     *outer, beside = geometry.loop_nest(layouts, full, [a for a in order if a != axis], least=1)

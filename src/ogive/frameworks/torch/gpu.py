@@ -1,0 +1,40 @@
+"""Triton kernels on CUDA tensors: on torch's current stream, with memory from its allocator."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ogive.frameworks.torch.kernels import Launch
+from ogive.graph.program import Program
+from ogive.targets import geometry
+from ogive.targets.geometry import Layout
+from ogive.targets.gpu.launch import Launcher
+from ogive.targets.gpu.plan import LONGEST_ROW, Plan
+
+
+def launch_for(program: Program, inputs: Sequence[Layout], device: torch.device) -> Launch | None:
+    if program.has_rows and geometry.broadcast([each.shape for each in inputs])[-1] > LONGEST_ROW:
+        return None
+    return _GpuLaunch(Plan(program, inputs), device)
+
+
+class _GpuLaunch(Launch):
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        super().__init__(plan.outputs, device)
+        self._device, self._launcher = device.index, Launcher(plan, device.index)
+        self._scratch = plan.scratch_bytes and functools.partial(
+            torch.empty, plan.scratch_bytes, dtype=torch.uint8, device=device
+        )
+
+    def run(self, arguments: list[Any]) -> None:
+        if torch._C._cuda_getDevice() != self._device:
+            with torch.cuda.device(self._device):
+                return self.run(arguments)
+        if self._scratch:
+            scratch = self._scratch()  # the allocator reuses it only later on this stream
+            arguments.append(scratch.data_ptr())
+        self._launcher(arguments, torch._C._cuda_getCurrentRawStream(self._device))

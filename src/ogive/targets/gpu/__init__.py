@@ -1,0 +1,1 @@
+"""Fused GPU kernels: the same graphs, written out as Triton source."""
