@@ -1,0 +1,1 @@
+"""Times ogive beside the fastest of its peers. Run `python -m benchmarks.speed --help`."""

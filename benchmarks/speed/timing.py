@@ -1,0 +1,61 @@
+"""Medians of calls that take turns, so that a change in the machine's speed hits all alike."""
+
+import gc
+import multiprocessing
+import os
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+
+TURN = 0.003  # seconds; a quick call is repeated to fill a turn
+MIN_TURNS = 5
+
+
+def threads():
+    """The number of threads that every library is given."""
+    from ogive.targets.cpu.runtime import thread_limit
+
+    return thread_limit()
+
+
+def settle_allocator():
+    """glibc recycles blocks up to the largest yet freed, 32 MiB at most. Start there, as any long
+    run does, so that a case's time does not hang on the cases before it."""
+    np.empty(31 << 20, np.uint8)
+
+
+def wall_clock(call, repeats):
+    started = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return (time.perf_counter() - started) / repeats
+
+
+def interleave(calls, clock, seconds):
+    """The median seconds of each call, from `MIN_TURNS` turns or as many as fit in `seconds`."""
+    repeats = {name: max(1, int(TURN / clock(call, 1))) for name, call in calls.items()}
+    times = {name: [] for name in calls}
+    order, deadline, turns = list(calls), time.perf_counter() + seconds, 0
+    shuffle = np.random.default_rng(0).shuffle
+    gc.disable()
+    try:
+        while turns < MIN_TURNS or time.perf_counter() < deadline:
+            shuffle(order)  # nobody always inherits the same rival's caches
+            for name in order:
+                times[name].append(clock(calls[name], repeats[name]))
+            turns += 1
+    finally:
+        gc.enable()
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+@contextmanager
+def fresh_processes(count=1, **environment):
+    """A pool of new interpreters that start with these environment variables."""
+    context = multiprocessing.get_context("spawn")
+    with mock.patch.dict(os.environ, environment), ProcessPoolExecutor(count, context) as pool:
+        yield pool

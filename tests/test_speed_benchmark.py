@@ -1,0 +1,39 @@
+"""The benchmark runs, covers the catalogue and refuses a wrong peer. No time is asserted."""
+
+import json
+
+import pytest
+
+import ogive as og
+from benchmarks.speed import __main__ as command
+from benchmarks.speed import cases, measure, textbook
+
+
+@pytest.fixture(autouse=True)
+def tiny_arrays(monkeypatch):
+    monkeypatch.setitem(cases.SIZES, "0.5M", ((8, 32), (2, 4, 3, 3)))
+
+
+def test_it_prints_and_stores_a_row_for_each_interface_and_pass(tmp_path, capsys):
+    filters = "--device cpu --suite elementwise --function silu --size 0.5M --no-compiled-peers"
+    interfaces = ["--interface", "numpy", "torch", "jax"]
+    command.main([*filters.split(), *interfaces, "--seconds=0", f"--json={tmp_path / 'out.json'}"])
+    rows = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert [row["interface"] for row in rows] == ["numpy", "torch", "torch", "jax", "jax"]
+    assert set(rows[0]["peers"]) == {"SciPy", "textbook", "numexpr"}
+    assert all(row["speedup"] == min(row["peers"].values()) / row["seconds"] for row in rows)
+    assert capsys.readouterr().out.count("| silu |") == len(rows)
+
+
+def test_every_function_has_a_case_and_every_formula_a_peer():
+    assert {
+        case.function for case in cases.select(command.parse(["--device=cpu", "--full"]))
+    } == set(og.names())
+    assert sorted(textbook.ELEMENTWISE) == cases.FORMULAS
+
+
+def test_a_peer_that_computes_something_else_is_refused(monkeypatch):
+    monkeypatch.setitem(textbook.ELEMENTWISE, "silu", textbook.ELEMENTWISE["quick_gelu"])
+    case = next(cases.grid("elementwise", "function", ["silu"], ["0.5M"], device="cpu"))
+    with pytest.raises(measure.DisagreementError, match="textbook"):
+        measure.measure(case, seconds=0)
