@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import numbers
 import operator
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -105,7 +106,9 @@ class Node:
 
 
 _nodes: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
-_nodes_lock = threading.RLock()
+_nodes_lock: Any = threading.RLock()
+if os.name == "posix":  # the thread that holds it does not exist in a child
+    os.register_at_fork(after_in_child=_nodes_lock._at_fork_reinit)
 
 
 def make(op: str, *args: Node, payload: Any = None) -> Node:
@@ -117,13 +120,14 @@ def make(op: str, *args: Node, payload: Any = None) -> Node:
     with _nodes_lock:
         node = _nodes.get(key)
         if node is None:
-            node = _nodes[key] = Node()
+            node = Node()
             node.op, node.args, node.payload = op, args, payload
             node.free = frozenset([payload] if op in ("var", "hole") else []).union(
                 *(arg.free for arg in args)
             )
             if op in ("loop", "expect"):  # these bind the holes that their payload names
                 node.free = node.free.difference(payload.holes)
+            _nodes[key] = node
     return node
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ogive.graph.kinks import inline_calls
 from ogive.graph.node import NAN, ZERO, Node, select, var
@@ -33,13 +33,16 @@ class Stages:
 
 
 @functools.cache
-def lower(program: Program, bits: int, dialect: Dialect, precise_dialect: Dialect) -> Stages:
+def lower(program: Program, bits: int, dialect: Dialect) -> Stages:
     outputs = inline_calls(program.outputs)
     precise = frontier(outputs, lambda node: node.op == "precise")
     main = rewrite(outputs, replace={n: var(program.inputs + i) for i, n in enumerate(precise)})
-    rules = quadrature.ADAPTIVE if precise_dialect.adaptive else quadrature.FIXED
+    rules = quadrature.ADAPTIVE if dialect.adaptive else quadrature.FIXED
     precise = quadrature.expand_expectations(rewrite(precise, _drop_marks), rules[bits])
-    precise = _expand(precise, Expansions(FORMATS[64], precise_dialect.native))
+    wide = FORMATS[64]
+    if bits == 32 and "expect" in program.operations:  # shorter polynomials are plenty
+        wide = replace(wide, eps=2.0**-32)
+    precise = _expand(precise, Expansions(wide, dialect.native))
     main = _expand(rewrite(main, _drop_marks), Expansions(FORMATS[bits], dialect.native))
     return Stages(tuple(precise), variables(precise), tuple(main))
 

@@ -15,27 +15,25 @@ from ogive.graph.kinks import is_affine, line
 from ogive.graph.node import INF, NAN, Node, Operand, const, hole, is_const, number, select
 from ogive.graph.walk import ordered, rewrite
 
-# The 15-point Kronrod extension of the 7-point Gauss rule on [−1, 1]: the right half, outside in.
-_POINTS = (
-    *(0.9914553711208126, 0.9491079123427585, 0.8648644233597691, 0.7415311855993945),
-    *(0.5860872354676911, 0.4058451513773972, 0.2077849550078985, 0.0),
-)
-_KRONROD = (
-    *(0.022935322010529225, 0.06309209262997856, 0.10479001032225019, 0.14065325971552592),
-    *(0.1690047266392679, 0.19035057806478542, 0.20443294007529889, 0.20948214108472782),
-)
-_GAUSS = (
-    0,
-    0.1294849661688697,
-    0,
-    0.27970539148927664,
-    0,
-    0.3818300505051189,
-    0,
-    0.4179591836734694,
+# The 21-point Kronrod extension of the 10-point Gauss rule on [−1, 1], from the right end to the
+# middle: each point, its Kronrod weight and its Gauss weight.
+_HALF_RULE = (
+    (0.9956571630258081, 0.011694638867371874, 0.0),
+    (0.9739065285171717, 0.032558162307964725, 0.06667134430868814),
+    (0.9301574913557082, 0.054755896574351995, 0.0),
+    (0.8650633666889845, 0.07503967481091996, 0.1494513491505806),
+    (0.7808177265864169, 0.0931254545836976, 0.0),
+    (0.6794095682990244, 0.10938715880229764, 0.21908636251598204),
+    (0.5627571346686047, 0.12349197626206584, 0.0),
+    (0.4333953941292472, 0.13470921731147334, 0.26926671930999635),
+    (0.2943928627014602, 0.14277593857706009, 0.0),
+    (0.14887433898163122, 0.14773910490133849, 0.29552422471475287),
+    (0.0, 0.1494455540029169, 0.0),
 )
 
-ROW_LENGTH = 15  # of every table in a kernel
+ROW_LENGTH = 21  # of every table in a kernel
+_FIRST_STEP = 3.2
+_TAIL_STRETCH = 1.66  # with these, a mild function takes four panels
 _MAX_STEPS = 2**16
 _SMALLEST_PANEL = 1e-13
 _FAR_REACH = 34  # for functions that grow exponentially; φ is 10⁻²⁵¹ there
@@ -51,7 +49,7 @@ class Rule:
 
 
 ADAPTIVE = {32: Rule(8.5, 1e-5), 64: Rule(12, 1e-12)}
-FIXED = {32: Rule(8.5, 1e-4, fixed_panels=96), 64: Rule(12, 1e-8, fixed_panels=256)}
+FIXED = {32: Rule(8.5, 1e-4, fixed_panels=64), 64: Rule(12, 1e-8, fixed_panels=160)}
 
 
 def expand_expectations(roots: Sequence[Node], rule: Rule) -> list[Node]:
@@ -83,7 +81,7 @@ class _March:
 
     def results(self) -> list[Node]:
         sides = [number(self._first_side(switch)) for switch in self.switches]
-        first_step = INF if self.rule.fixed_panels else const(0.4 * self.rule.reach)
+        first_step = INF if self.rule.fixed_panels else const(_FIRST_STEP)
         start = [-self.end, first_step, 0, *sides, *[0] * len(self.integrands)]
         limit = _MAX_STEPS
         if self.rule.fixed_panels:
@@ -110,7 +108,8 @@ class _March:
 
     def _step(self, left: Node, step: Node, square: Node, *rest: Node) -> list[Operand]:
         sides, totals = rest[: len(self.switches)], rest[len(self.switches) :]
-        right, hit = self._panel_end(left, step, sides)
+        stretch = select((left < -6) | (left > 3), _TAIL_STRETCH, 1)
+        right, hit = self._panel_end(left, stretch * step, sides)
         width = right - left
         points, kronrod, excess = _tables(self.rule.fixed_panels or 1)
         z = left + width * points
@@ -141,10 +140,12 @@ class _March:
                     gain += select(hit == j, on_side(term, right) * ops.normal_density(right), 0)
             return select(accept, total + gain, total)
 
-        longer = ops.maximum(step, select(error < allowance / 1024, 1.5, 1) * width)
+        # The error goes with a high power of the width, so aim at a quarter of the allowance.
+        room = ops.sqrt(ops.sqrt(ops.sqrt(ops.sqrt(allowance / (4 * error)))))
+        fitting = width / stretch * ops.clip(room, 0.25, 2)
         return [
             select(failed, NAN, select(accept, right, left)),
-            select(accept, longer, width / 2),
+            select(accept, ops.maximum(fitting, step), ops.minimum(fitting, 0.7 * width / stretch)),
             select(accept, square + added, square),
             *(select(accept & (hit == j), 1 - side, side) for j, side in enumerate(sides)),
             *(
@@ -157,7 +158,7 @@ class _March:
         """Where the panel ends, and the index of the switch that flips there, or −1."""
         right = ops.minimum(left + step, self.end)
         for place, width in self.bends:  # panels shrink toward a bend and grow away from it
-            ahead, near = place - left, 3 * ops.maximum(width, _SMALLEST_PANEL)
+            ahead, near = place - left, 4 * ops.maximum(width, _SMALLEST_PANEL)
             approach = place - ops.maximum(ahead / 8, near)
             bound = select(ahead > 2 * near, approach, left + ops.maximum(-3 * ahead, 4 * near))
             right = ops.minimum(bound, right)
@@ -201,8 +202,8 @@ def _crossing(switch: Node, positive: Node, left: Node, right: Node) -> Node:
 @functools.cache
 def _tables(panels: int) -> tuple[Node, Node, Node]:
     """Points in [0, 1], their Kronrod weights, and those less the Gauss weights."""
-    points = [*(-p for p in _POINTS), *_POINTS[-2::-1]]
-    kronrod, gauss = ([*half, *half[-2::-1]] for half in (_KRONROD, _GAUSS))
+    mirrored = [(-point, *weights) for point, *weights in _HALF_RULE[:-1]]
+    points, kronrod, gauss = zip(*mirrored, *reversed(_HALF_RULE), strict=True)
     return (
         ops.table((n + (1 + p) / 2) / panels for n in range(panels) for p in points),
         ops.table([k / (2 * panels) for k in kronrod] * panels),

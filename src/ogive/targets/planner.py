@@ -65,6 +65,7 @@ class Planner(abc.ABC):
         self.full = geometry.broadcast([layout.shape for layout in inputs])
         self.outputs = geometry.output_layouts(program, inputs, self.full)
         self.scratch_bytes = 0
+        self.precise_inputs: Sequence[int] = ()
         self._program = program
 
     @abc.abstractmethod
@@ -82,6 +83,9 @@ class Planner(abc.ABC):
         self.scratch_bytes += (layout.size * ITEM_SIZES[layout.dtype] + 63) // 64 * 64
         return buffer
 
+    def reserve_per_channel(self, layout: Layout) -> Buffer:
+        return self.reserve(layout)
+
     def schedule(self, dialect: Dialect) -> None:
         program, inputs, full = self._program, self.inputs, self.full
         order = geometry.memory_order(inputs, full)
@@ -96,7 +100,7 @@ class Planner(abc.ABC):
 
         wide = inputs[0].dtype == "float64" or (program.has_rows and is_long(full[-1]))
         bits = 64 if wide else 32
-        stages = lower(program, bits, dialect, dialect)
+        stages = lower(program, bits, dialect)
         sources = [
             Buffer(Layout("float64", (), ()), Place.VALUE, i)
             if layout is NUMBER
@@ -106,7 +110,8 @@ class Planner(abc.ABC):
         if stages.precise:
             shape = geometry.broadcast([inputs[i].shape for i in stages.precise_inputs])
             layout = geometry.dense(f"float{bits}", shape, order)
-            per_channel = [self.reserve(layout) for _ in stages.precise]
+            self.precise_inputs = stages.precise_inputs
+            per_channel = [self.reserve_per_channel(layout) for _ in stages.precise]
             self.add_precise(work(stages.precise, 64, sources, per_channel, shape, order))
             sources += per_channel
 

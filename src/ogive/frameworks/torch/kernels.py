@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ogive.frameworks.forks import is_forked
 from ogive.graph.program import Program
 from ogive.targets.geometry import NUMBER, Layout
 
@@ -79,6 +80,10 @@ class Launch(abc.ABC):
         self.run(arguments + [output.data_ptr() for output in outputs])
         return tuple(outputs)
 
+    def infer(self, arguments: list[Any]) -> tuple[Tensor, ...]:
+        """A call that records no gradient, whose parameters are likely to come again."""
+        return self(arguments)
+
     @abc.abstractmethod
     def run(self, arguments: list[Any]) -> None:
         """`arguments` holds an address or a number for each input, then each output's address."""
@@ -86,18 +91,21 @@ class Launch(abc.ABC):
 
 class _CpuLaunch(Launch):
     def __init__(self, program: Program, inputs: Sequence[Layout], device: torch.device) -> None:
-        from ogive.targets.cpu import plan, runtime
+        from ogive.targets.cpu.call import Call
 
-        planned = plan.Plan(program, inputs)
-        super().__init__(planned.outputs, device)
-        self._code, self._pack, self._runner = planned.code, planned.pack, runtime.runner()
+        self._call = Call(program, inputs)
+        super().__init__(self._call.plan.outputs, device)
 
     def run(self, arguments: list[Any]) -> None:
-        if self._runner(self._code, self._pack(*arguments), _team(torch.get_num_threads())):
-            raise MemoryError("no memory is left for a kernel's per-channel values")
+        self._call.run(arguments, _team(torch.get_num_threads()))
 
-
-_HOME_PROCESS = os.getpid()
+    def infer(self, arguments: list[Any]) -> tuple[Tensor, ...]:
+        if not self._call.can_remember:
+            return self(arguments)
+        outputs = tuple([allocate() for allocate in self._allocators])
+        arguments += [output.data_ptr() for output in outputs]
+        self._call.run_remembering(arguments, _team(torch.get_num_threads()))
+        return outputs
 
 
 @functools.cache
@@ -106,7 +114,7 @@ def _team(threads: int) -> bytes:
     from ogive.targets.cpu import runtime
 
     parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if parallel is None or os.getpid() != _HOME_PROCESS:  # a fork loses OpenMP's threads
+    if parallel is None or is_forked():  # a fork loses OpenMP's threads
         return runtime.own_team(threads)
     return runtime.openmp_team(runtime.address_of(parallel), threads)
 

@@ -9,10 +9,11 @@ from typing import NamedTuple
 from ogive.graph.node import REDUCTIONS, Node
 from ogive.graph.walk import ordered
 from ogive.targets.cpu.lanes import BIT, FLOATS, INT64, Cell, Lanes, Value, repeat
+from ogive.targets.cpu.operands import Array, Spot
 from ogive.targets.evaluator import Evaluator, LoopBody
 
 # (what reads a leaf, the lanes that count, the place in the tile)
-Visit = Callable[[Callable[[Node], Value], Value, Sequence[Value]], None]
+Visit = Callable[[Callable[[Node], Value], Value, Spot], None]
 
 
 class Pass(NamedTuple):
@@ -28,6 +29,8 @@ class VectorEvaluator(Evaluator):
         super().__init__()
         self.lanes, self.builder, self.row, self.long_rows = lanes, lanes.builder, row, long_rows
         self.mask: Value | None = None  # the lanes that hold data
+        self.stash: Array | None = None  # room for one value of each element, between passes
+        self._stashed: list[Node] = []
         self._read: Callable[[Node], Value] | None = None  # set inside a pass
         self._varies: dict[Node, bool] = {}
 
@@ -55,13 +58,13 @@ class VectorEvaluator(Evaluator):
                 cell.set(self.builder.select(test, value, cell.get()))
         return [cell.get() for cell in cells]
 
-    def each_element(
-        self, visit: Callable[[VectorEvaluator, Value, Sequence[Value]], None]
-    ) -> None:
-        def enter(read: Callable[[Node], Value], mask: Value, place: Sequence[Value]) -> None:
-            inside = self.scope({})
+    def each_element(self, visit: Callable[[VectorEvaluator, Value, Spot], None]) -> None:
+        def enter(read: Callable[[Node], Value], mask: Value, spot: Spot) -> None:
+            inside = self.scope(
+                {node: self.stash.load(spot) for node in self._stashed if self.stash}
+            )
             inside._read = read
-            visit(inside, mask, place)
+            visit(inside, mask, spot)
 
         self.row.run(enter)
 
@@ -82,14 +85,19 @@ class VectorEvaluator(Evaluator):
         combines = [ways[node.op][0] for node in nodes]
         cells = [Cell(builder, ways[node.op][1]) for node in nodes]
 
-        def visit(inside: VectorEvaluator, mask: Value | None, _: Sequence[Value]) -> None:
+        def visit(inside: VectorEvaluator, mask: Value | None, spot: Spot) -> None:
             values = inside.values([node.args[0] for node in nodes])
             for value, combine, cell in zip(values, combines, cells, strict=True):
                 before = cell.get()
                 after = combine(before, lanes.convert(value, before.type.element))
                 cell.set(after if mask is None else builder.select(mask, after, before))
+            if self.stash and costly:
+                self.stash.store(inside.known[costly[0]], spot)
 
+        fresh = ordered([node.args[0] for node in nodes], skip=self.known)
+        costly = [n for n in fresh if n.op == "ldexp" and not self._stashed and not _has_holes(n)]
         self.each_element(visit)
+        self._stashed += costly[:1]
         results = [
             cell.get() if self.row.lanewise else lanes.fold(cell.get(), combine)
             for cell, combine in zip(cells, combines, strict=True)
@@ -112,3 +120,7 @@ class VectorEvaluator(Evaluator):
                 cell.set(value)
             steps.set(builder.add(steps.get(), INT64(1)))
         return [cell.get() for cell in cells]
+
+
+def _has_holes(node: Node) -> bool:
+    return any(isinstance(name, str) for name in node.free)

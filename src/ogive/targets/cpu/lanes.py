@@ -1,10 +1,10 @@
-"""LLVM instructions on vectors: each lowered operation, memory access and control flow."""
+"""LLVM instructions on vectors: each lowered operation, and control flow."""
 
 from __future__ import annotations
 
 import contextlib
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,6 @@ from llvmlite import ir
 
 from ogive.lowering.passes import Dialect
 from ogive.targets.cpu import jit
-from ogive.targets.geometry import ITEM_SIZES
 
 Value = Any
 
@@ -21,12 +20,6 @@ DIALECT = Dialect(frozenset())
 BIT, BYTE, INT32, INT64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 POINTER = ir.PointerType()
 FLOATS = {32: ir.FloatType(), 64: ir.DoubleType()}
-_STORED = {
-    "float16": ir.HalfType(),
-    "bfloat16": ir.IntType(16),
-    "float32": FLOATS[32],
-    "float64": FLOATS[64],
-}
 _FRACTION_BITS = {32: 23, 64: 52}
 _BIAS = {32: 127, 64: 1023}
 
@@ -62,7 +55,11 @@ class Lanes:
     def splat(self, scalar: Value) -> Value:
         vector = self.vector(scalar.type)
         first = self.builder.insert_element(vector(ir.Undefined), scalar, INT32(0))
-        return self.builder.shuffle_vector(first, first, self.vector(INT32)([0] * self.count))
+        return self.pick(first, first, [0] * self.count)
+
+    def pick(self, a: Value, b: Value, lanes: Sequence[int]) -> Value:
+        """These lanes of `a` followed by `b`."""
+        return self.builder.shuffle_vector(a, b, ir.VectorType(INT32, len(lanes))(list(lanes)))
 
     def indices(self, element: ir.Type) -> Value:
         return self.vector(element)(list(range(self.count)))
@@ -92,20 +89,17 @@ class Lanes:
         return self.intrinsic(_INTRINSICS[op], *args)
 
     def intrinsic(self, name: str, value: Value) -> Value:
-        return self.call(f"llvm.{name}.{_mangle(value.type)}", value.type, value)
+        return self.call(f"llvm.{name}.{mangle(value.type)}", value.type, value)
 
     def any(self, mask: Value) -> Value:
-        return self.call(f"llvm.vector.reduce.or.{_mangle(mask.type)}", BIT, mask)
-
-    def total(self, value: Value) -> Value:
-        return self.fold(value, self.builder.fadd)
+        return self.call(f"llvm.vector.reduce.or.{mangle(mask.type)}", BIT, mask)
 
     def fold(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
         """Combine all lanes pairwise, leaving the result in each."""
         distance = self.count // 2
         while distance:
-            partner = self.vector(INT32)([i ^ distance for i in range(self.count)])
-            value = combine(value, self.builder.shuffle_vector(value, value, partner))
+            partner = self.pick(value, value, [i ^ distance for i in range(self.count)])
+            value = combine(value, partner)
             distance //= 2
         return value
 
@@ -115,67 +109,6 @@ class Lanes:
             return value
         cast = self.builder.fpext if sizes[0] < sizes[1] else self.builder.fptrunc
         return cast(value, self.vector(element))
-
-    def load_one(self, pointer: Value, dtype: str) -> Value:
-        return self._decode(self.splat(self.builder.load(pointer, typ=_STORED[dtype], align=1)))
-
-    def store_one(self, value: Value, pointer: Value, dtype: str) -> None:
-        first = self.builder.extract_element(self._encode(value, dtype), INT32(0))
-        self.builder.store(first, pointer, align=1)
-
-    def load(self, pointer: Value, dtype: str, stride: Value | None, mask: Value | None) -> Value:
-        """Neighbours in memory, or elements `stride` bytes apart. Masked lanes read as 0."""
-        return self._decode(self.load_raw(pointer, _STORED[dtype], stride, mask))
-
-    def store(
-        self, value: Value, pointer: Value, dtype: str, stride: Value | None, mask: Value | None
-    ) -> None:
-        self.store_raw(self._encode(value, dtype), pointer, stride, mask)
-
-    def load_raw(self, pointer: Value, element: ir.Type, stride: Value, mask: Value) -> Value:
-        vector = self.vector(element)
-        if stride is None and mask is None:
-            return self.builder.load(pointer, typ=vector, align=1)
-        name, *place = self._masked("load", "gather", vector, pointer, stride, mask)
-        return self.call(name, vector, *place, vector(None))
-
-    def store_raw(self, value: Value, pointer: Value, stride: Value, mask: Value) -> None:
-        if stride is None and mask is None:
-            self.builder.store(value, pointer, align=1)
-        else:
-            name, *place = self._masked("store", "scatter", value.type, pointer, stride, mask)
-            self.call(name, ir.VoidType(), value, *place)
-
-    def _masked(
-        self, dense: str, sparse: str, vector: ir.Type, pointer: Value, stride: Value, mask: Value
-    ) -> list[Any]:
-        builder = self.builder
-        mask = self.constant(1, self.vector(BIT)) if mask is None else mask
-        if stride is None:
-            return [f"llvm.masked.{dense}.{_mangle(vector)}.p0", pointer, INT32(1), mask]
-        offsets = builder.mul(self.splat(stride), self.indices(INT64))
-        addresses = builder.add(self.splat(builder.ptrtoint(pointer, INT64)), offsets)
-        name = f"llvm.masked.{sparse}.{_mangle(vector)}.v{self.count}p0"
-        return [name, builder.inttoptr(addresses, self.vector(POINTER)), INT32(1), mask]
-
-    def _decode(self, value: Value) -> Value:
-        if value.type.element == _STORED["bfloat16"]:
-            words = self.builder.zext(value, self.vector(INT32))
-            shifted = self.builder.shl(words, self.constant(16, words.type))
-            value = self.builder.bitcast(shifted, self.vector(FLOATS[32]))
-        return self.convert(value, FLOATS[self.bits])
-
-    def _encode(self, value: Value, dtype: str) -> Value:
-        builder = self.builder
-        value = self.convert(value, FLOATS[max(32, 8 * ITEM_SIZES[dtype])])
-        if dtype != "bfloat16":
-            return self.convert(value, _STORED[dtype])
-        words = builder.bitcast(value, self.vector(INT32))
-        one, sixteen, half, nan = (self.constant(n, words.type) for n in (1, 16, 0x7FFF, 0x7FC0))
-        odd = builder.and_(builder.lshr(words, sixteen), one)  # a tie goes to the even neighbour
-        rounded = builder.lshr(builder.add(builder.add(words, half), odd), sixteen)
-        result = builder.select(builder.fcmp_ordered("==", value, value), rounded, nan)
-        return builder.trunc(result, self.vector(_STORED[dtype]))
 
     def _ldexp(self, x: Value, n: Value) -> Value:
         if jit.VECTOR_BITS == 512:
@@ -194,11 +127,7 @@ class Lanes:
 
     def _scalef(self, x: Value, n: Value) -> Value:
         """AVX-512's own x · 2ⁿ, one register at a time."""
-        builder, count = self.builder, x.type.count
-
-        def pick(a: Value, b: Value, lanes: range) -> Value:
-            return builder.shuffle_vector(a, b, ir.VectorType(INT32, len(lanes))(list(lanes)))
-
+        count, pick = x.type.count, self.pick
         if count * self.bits > 512:
             halves = (range(count // 2), range(count // 2, count))
             low, high = (self._scalef(pick(x, x, half), pick(n, n, half)) for half in halves)
@@ -218,7 +147,7 @@ def _size(element: ir.Type) -> int:
     return int(element.intrinsic_name[1:])
 
 
-def _mangle(vector: ir.VectorType) -> str:
+def mangle(vector: ir.VectorType) -> str:
     return f"v{vector.count}{vector.element.intrinsic_name}"
 
 

@@ -10,8 +10,8 @@ from ogive.graph.node import var
 from ogive.graph.program import Program
 from ogive.targets import geometry, planner
 from ogive.targets.cpu import kernel, runtime
-from ogive.targets.cpu.kernel import Operand, Step
 from ogive.targets.cpu.lanes import DIALECT
+from ogive.targets.cpu.operands import LARGEST_STEP, STRIDED, Operand
 from ogive.targets.cpu.records import Header, Slot, Stage
 from ogive.targets.cpu.tiling import Tiling, element_cost, tile_elementwise, tile_rows
 from ogive.targets.geometry import ITEM_SIZES, NUMBER, Layout
@@ -23,18 +23,23 @@ _HUGE_BYTES = 4 << 20
 class Plan(Planner):
     """Call it as `run(plan.code, plan.pack(*arguments), team)`."""
 
+    EXTRA_ARGUMENTS = 0
+
     def __init__(self, program: Program, inputs: Sequence[Layout]) -> None:
         super().__init__(program, inputs)
         kinds = "".join("d" if layout is NUMBER else "Q" for layout in (*inputs, *self.outputs))
-        self.pack = struct.Struct(kinds).pack
-        self.cost = 0
+        self.pack = struct.Struct(kinds + "Q" * self.EXTRA_ARGUMENTS).pack
+        self.cost = self.precise_cost = 0
         sizes = (out.size * ITEM_SIZES[out.dtype] for out in self.outputs)
         self._fresh = {i: size for i, size in enumerate(sizes, len(inputs)) if size >= _HUGE_BYTES}
-        self._stages: list[list[int]] = []
+        self.stages: list[list[int]] = []
         self.schedule(DIALECT)
+        self.code = self.record(self.stages)
+
+    def record(self, stages: Sequence[Sequence[int]]) -> bytes:
         header = Header(
-            len(self._stages),
-            len(inputs),
+            len(stages),
+            len(self.inputs),
             len(self.outputs),
             self.scratch_bytes,
             runtime.driver_function("work"),
@@ -42,7 +47,11 @@ class Plan(Planner):
             runtime.FREE,
             runtime.MADVISE,
         )
-        self.code = runtime.pack(*header, *(word for stage in self._stages for word in stage))
+        return runtime.pack(*header, *(word for stage in stages for word in stage))
+
+    def add_precise(self, work: Work) -> None:
+        self.add_elementwise(work)
+        self.precise_cost = self.cost
 
     def add_elementwise(self, work: Work) -> None:
         start = self.scratch_bytes
@@ -72,9 +81,9 @@ class Plan(Planner):
         operands = []
         for k, (layout, place, position, summed) in enumerate((*work.reads, *work.writes)):
             item = ITEM_SIZES[layout.dtype]
-            step = {0: Step.STILL, 1: Step.DENSE}.get(columns.strides[k], Step.STRIDED)
+            step = columns.strides[k] if 0 <= columns.strides[k] <= LARGEST_STEP else STRIDED
             if columns.size == 1 and place is not Place.VALUE and not summed:
-                step = Step.DENSE  # it makes no difference, and that kernel is likely to exist
+                step = 1  # it makes no difference, and that kernel is likely to exist
             operands.append(Operand(layout.dtype, step, summed))
             fresh = self._fresh.pop(position, 0) if place is Place.POINTER else 0
             strides = [loop.strides[k] * item for loop in (rows, columns, *reversed(outer))]
@@ -103,4 +112,4 @@ class Plan(Planner):
             totals_offset=totals[0],
             totals_size=totals[1] // 8,
         )
-        self._stages.append([*stage, *words])
+        self.stages.append([*stage, *words])

@@ -46,7 +46,7 @@ class Plan(Planner):
         loops = _nest(work, work.order)
         if any(node.op == "table" for node in ordered(work.nodes)):  # a lane for each point
             loops.append(Loop(ROW_LENGTH, (0,) * len(loops[0].strides)))
-            self._add(work, loops, (2, _power_of_two(ROW_LENGTH)), warps=1, has_rows=True)
+            self._add(work, loops, (1, _power_of_two(ROW_LENGTH)), warps=1, has_rows=True)
         else:
             self._add(work, loops, (32,), warps=1)
 

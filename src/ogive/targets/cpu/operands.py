@@ -1,0 +1,124 @@
+"""A kernel's inputs and outputs: where their elements are, and vectors of them in and out."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from ogive.targets.cpu.lanes import BIT, BYTE, FLOATS, INT32, INT64, POINTER, Lanes, Value, mangle
+from ogive.targets.geometry import ITEM_SIZES
+
+# Elements up to this far apart are read as whole vectors and picked out, which beats gathering.
+LARGEST_STEP = 4
+STRIDED = -1
+
+_STORED = {
+    "float16": ir.HalfType(),
+    "bfloat16": ir.IntType(16),
+    "float32": FLOATS[32],
+    "float64": FLOATS[64],
+}
+
+
+class Operand(NamedTuple):
+    dtype: str
+    step: int  # in elements from one column to the next: 0 to LARGEST_STEP, or STRIDED
+    # An output that is added up: into a float64 total if elementwise, else once for each row.
+    summed: bool = False
+
+
+class Spot(NamedTuple):
+    """A vector's place in the tile. The mask is None if all its lanes hold data."""
+
+    row: Value
+    column: Value
+    mask: Value | None = None
+
+
+class Array:
+    """An operand inside a kernel. Lanes that are masked read as 0."""
+
+    def __init__(self, lanes: Lanes, operand: Operand, table: Value, index: int) -> None:
+        self.lanes, self.builder = lanes, lanes.builder
+        self.dtype, self.step, self.summed = operand
+        self.element = _STORED[self.dtype]
+        self.base, self.row_stride, self.column_stride = (
+            self.builder.load(
+                self.builder.gep(table, [INT64(3 * index + i)], source_etype=INT64), typ=kind
+            )
+            for i, kind in enumerate((POINTER, INT64, INT64))
+        )
+        if self.step != STRIDED:
+            self.column_stride = INT64(self.step * ITEM_SIZES[self.dtype])
+
+    def pointer(self, spot: Spot) -> Value:
+        builder = self.builder
+        start = builder.gep(self.base, [builder.mul(spot.row, self.row_stride)], source_etype=BYTE)
+        return builder.gep(start, [builder.mul(spot.column, self.column_stride)], source_etype=BYTE)
+
+    def load(self, spot: Spot) -> Value:
+        return self._decode(self.load_stored(spot))
+
+    def store(self, value: Value, spot: Spot) -> None:
+        self.store_stored(self._encode(value), spot)
+
+    def load_stored(self, spot: Spot) -> Value:
+        lanes, builder = self.lanes, self.builder
+        if self.step == 0:
+            return lanes.splat(builder.load(self.pointer(spot), typ=self.element, align=1))
+        if self.step == 1 and spot.mask is None:
+            return builder.load(self.pointer(spot), typ=lanes.vector(self.element), align=1)
+        vector = ir.VectorType(self.element, lanes.count * max(self.step, 1))
+        name, *where = self._masked("load", "gather", vector, spot)
+        value = lanes.call(name, vector, *where, vector(None))
+        return lanes.pick(value, value, range(0, vector.count, max(self.step, 1)))
+
+    def store_stored(self, value: Value, spot: Spot) -> None:
+        builder = self.builder
+        if self.step == 0:
+            builder.store(builder.extract_element(value, INT32(0)), self.pointer(spot), align=1)
+        elif self.step == 1 and spot.mask is None:
+            builder.store(value, self.pointer(spot), align=1)
+        else:
+            value = self._spread(value, value)
+            name, *where = self._masked("store", "scatter", value.type, spot)
+            self.lanes.call(name, ir.VoidType(), value, *where)
+
+    def _spread(self, value: Value, filler: Value) -> Value:
+        """`value`'s lanes `step` apart, with `filler`'s between them."""
+        count, step = self.lanes.count, max(self.step, 1)
+        return self.lanes.pick(
+            value, filler, [i // step + count * bool(i % step) for i in range(count * step)]
+        )
+
+    def _masked(self, dense: str, sparse: str, vector: ir.VectorType, spot: Spot) -> list[Any]:
+        lanes, builder = self.lanes, self.builder
+        yes, no = (lanes.constant(bit, lanes.vector(BIT)) for bit in (1, 0))
+        mask = self._spread(spot.mask or yes, no)
+        if self.step != STRIDED:
+            return [f"llvm.masked.{dense}.{mangle(vector)}.p0", self.pointer(spot), INT32(1), mask]
+        offsets = builder.mul(lanes.splat(self.column_stride), lanes.indices(INT64))
+        addresses = builder.add(lanes.splat(builder.ptrtoint(self.pointer(spot), INT64)), offsets)
+        name = f"llvm.masked.{sparse}.{mangle(vector)}.v{lanes.count}p0"
+        return [name, builder.inttoptr(addresses, lanes.vector(POINTER)), INT32(1), mask]
+
+    def _decode(self, value: Value) -> Value:
+        lanes = self.lanes
+        if self.dtype == "bfloat16":
+            words = self.builder.zext(value, lanes.vector(INT32))
+            shifted = self.builder.shl(words, lanes.constant(16, words.type))
+            value = self.builder.bitcast(shifted, lanes.vector(FLOATS[32]))
+        return lanes.convert(value, FLOATS[lanes.bits])
+
+    def _encode(self, value: Value) -> Value:
+        lanes, builder = self.lanes, self.builder
+        value = lanes.convert(value, FLOATS[max(32, 8 * ITEM_SIZES[self.dtype])])
+        if self.dtype != "bfloat16":
+            return lanes.convert(value, self.element)
+        words = builder.bitcast(value, lanes.vector(INT32))
+        one, sixteen, half, nan = (lanes.constant(n, words.type) for n in (1, 16, 0x7FFF, 0x7FC0))
+        odd = builder.and_(builder.lshr(words, sixteen), one)  # a tie goes to the even neighbour
+        rounded = builder.lshr(builder.add(builder.add(words, half), odd), sixteen)
+        result = builder.select(builder.fcmp_ordered("==", value, value), rounded, nan)
+        return builder.trunc(result, lanes.vector(self.element))
