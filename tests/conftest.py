@@ -12,11 +12,14 @@ import os
 import tempfile
 
 import pytest
+import torch
 
 # Set before JAX is imported. An implicit promotion in our code is then an error.
 os.environ["JAX_NUMPY_DTYPE_PROMOTION"] = "strict"
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # torch shares the GPU
+if not torch.cuda.is_available():  # Triton reads this when it is imported; see tests/gpu
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_configure(config):

@@ -82,7 +82,7 @@ class _March:
     def results(self) -> list[Node]:
         sides = [number(self._first_side(switch)) for switch in self.switches]
         first_step = INF if self.rule.fixed_panels else const(_FIRST_STEP)
-        start = [-self.end, first_step, 0, *sides, *[0] * len(self.integrands)]
+        start: list[Operand] = [-self.end, first_step, 0, *sides, *[0] * len(self.integrands)]
         limit = _MAX_STEPS
         if self.rule.fixed_panels:
             limit = 1 + sum(1 if is_affine(switch, Z) else 4 for switch in self.switches)

@@ -45,7 +45,7 @@ def prepare(program: Program, values: Sequence[Any]) -> tuple[Launch, list[Any]]
     except RuntimeError:  # it has no memory of its own, as a sparse or batched tensor
         return None
     launch = _launch(program, *signature)
-    return launch and (launch, arguments)
+    return None if launch is None else (launch, arguments)
 
 
 @functools.lru_cache(maxsize=4096)

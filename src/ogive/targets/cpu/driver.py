@@ -11,7 +11,8 @@ from typing import Any
 
 import numba
 from llvmlite import ir
-from numba.core import types
+from numba import types
+from numba.core.types.misc import CPointer
 from numba.extending import intrinsic
 
 from ogive.targets.cpu import records
@@ -40,7 +41,7 @@ def _pointer_to(element: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
 
-        return types.CPointer(element)(types.int64), emit
+        return CPointer(element)(types.int64), emit
 
     return view
 

@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -20,7 +21,7 @@ _PROCESSOR = (llvm.get_process_triple(), llvm.get_host_cpu_name(), FEATURES.flat
 _OWN_SOURCE = Path(__file__).read_text(encoding="utf-8")  # the compiler's settings
 
 _addresses: dict[str, int] = {}
-_lock = threading.RLock()
+_lock: Any = threading.RLock()
 if os.name == "posix":  # a child must not inherit a compiler that another thread is using
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit

@@ -110,8 +110,10 @@ class _Tile:
                 inside.values(self.kernel.outputs)
                 for node, array in self.stored:
                     array.store(inside.known[node], spot)
-                for node, sums in (*by_column, *by_row):
+                for node, sums in by_column:
                     sums.add(inside.known[node], spot)
+                for node, total in by_row:
+                    total.add(inside.known[node], spot)
 
             self.each_vector(row, visit, compact=self.has_passes)
             for _, total in by_row:

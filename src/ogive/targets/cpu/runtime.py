@@ -9,6 +9,7 @@ import struct
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from ogive.targets.cpu import jit
 from ogive.targets.cpu.records import Team
@@ -16,7 +17,7 @@ from ogive.targets.cpu.records import Team
 _LIBC = ctypes.CDLL(None if os.name == "posix" else "ucrtbase")
 
 
-def address_of(function: object) -> int:
+def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

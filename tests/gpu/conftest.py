@@ -1,0 +1,17 @@
+"""`gpu` runs a test on the Triton kernels: on a GPU if there is one, else in the interpreter."""
+
+import pytest
+import torch
+
+from tests.gpu.interpreter import interpreted
+from tests.libraries import Torch
+
+
+@pytest.fixture(params=["cuda" if torch.cuda.is_available() else "interpreter"])
+def gpu(request):
+    pytest.importorskip("triton", reason="Triton exists only for Linux")
+    if request.param == "cuda":
+        yield Torch("cuda", "cuda")
+    else:
+        with interpreted():
+            yield Torch("interpreter", "cpu")

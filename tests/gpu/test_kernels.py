@@ -1,0 +1,152 @@
+"""The Triton kernels against mpmath, and against torch's own operations in float64."""
+
+import json
+import os
+import subprocess
+import sys
+
+import entmax
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import ogive as og
+from benchmarks.accuracy import contract
+from tests.catalogue.subjects import (
+    DEFINITIONS,
+    DTYPES,
+    WITHOUT_LISTS,
+    assert_meets_contract,
+    formula,
+)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", WITHOUT_LISTS)
+def test_accuracy(gpu, name, dtype):
+    points = contract.inputs(dtype, 120)
+    exact, f = contract.exact(DEFINITIONS[name], points), formula(name)
+    for order in range(3):
+        *got, at_nan = gpu.run(f, np.append(points, dtype("nan")))
+        assert_meets_contract(exact, np.array(got), ("x",) * order)
+        assert np.isnan(at_nan)
+        f = f.derivative()
+
+
+def assert_agrees(gpu, ours, theirs, *arrays, tolerance=2e-5):
+    """The value and all gradients, against `theirs` in float64 on the CPU."""
+    inputs = [a.to(gpu.device).detach().requires_grad_() for a in arrays]
+    wide = [a.double().requires_grad_() for a in arrays]
+    got, expected = ours(*inputs), theirs(*wide)
+    cotangent = torch.randn(expected.shape).to(got)
+    results = [got, *torch.autograd.grad(got, inputs, cotangent)]
+    references = [expected, *torch.autograd.grad(expected, wide, cotangent.cpu().double())]
+    for result, reference, like in zip(results, references, [arrays[0], *arrays], strict=True):
+        assert result.dtype == like.dtype
+        slack = tolerance * float(reference.detach().abs().max())
+        torch.testing.assert_close(result.cpu().double(), reference, rtol=0, atol=slack)
+
+
+def snake(x, alpha, beta):
+    return x + torch.sin(alpha * x) ** 2 / beta
+
+
+LAYOUTS = {
+    "shared": ((9001,), (), (), lambda x: x),
+    "rows": ((301, 40), (40,), (40,), lambda x: x),
+    "narrow": ((1500, 3), (3,), (), lambda x: x),
+    "images": ((9, 5, 7, 7), (5, 1, 1), (5, 1, 1), lambda x: x),
+    "channels last": ((3, 8, 6, 8), (8, 1, 1), (8, 1, 1), lambda x: x.permute(0, 3, 1, 2)),
+    "strided": ((33, 130), (1, 43), (33, 1), lambda x: x[:, 1::3]),
+    "unaligned": ((4099,), (4096,), (), lambda x: x[3:]),
+    "outer product": ((60, 1), (1, 50), (2, 1, 1), lambda x: x),
+    "interleaved": ((3, 4, 5, 6), (3, 1, 5, 1), (4, 1, 6), lambda x: x),
+    "one": ((1,), (), (1,), lambda x: x),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts_and_parameter_gradients(gpu, layout):
+    torch.manual_seed(0)
+    shape, alpha, beta, view = LAYOUTS[layout]
+    assert_agrees(
+        gpu,
+        lambda x, alpha, beta: og.snake_beta(view(x), alpha=alpha, beta=beta),
+        lambda x, alpha, beta: snake(view(x), alpha, beta),
+        torch.randn(shape),
+        torch.rand(alpha) + 0.5,
+        torch.rand(beta) + 0.5,
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_dtypes_with_float32_parameters_and_numbers(gpu, dtype):
+    torch.manual_seed(0)
+    assert_agrees(
+        gpu,
+        lambda x, alpha: og.snake_beta(x, alpha=alpha, beta=0.7),
+        lambda x, alpha: snake(x, alpha, 0.7),
+        torch.randn(70, 24).to(dtype),
+        torch.rand(24) + 0.5,
+        tolerance=max(torch.finfo(dtype).eps, 1e-7),
+    )
+
+
+@pytest.mark.parametrize("name", ["relu", "selu", "gelu", "hard_swish"])
+def test_normalized(gpu, name):
+    torch.manual_seed(0)
+    f = getattr(functional, name.replace("_", ""))
+    z = torch.linspace(-9, 9, 400_001, dtype=torch.float64)[:, None]
+    weights = (-z * z / 2).softmax(0)
+
+    def by_trapezoids(x, bias, scale):
+        values = f(scale * z + bias)
+        mean = (weights * values).sum(0)
+        return (f(scale * x + bias) - mean) / (weights * (values - mean) ** 2).sum(0).sqrt()
+
+    ours = og.normalized(name)
+    arrays = torch.randn(50, 3), torch.randn(3) / 2, torch.rand(3) + 0.5
+    assert_agrees(gpu, ours, by_trapezoids, *arrays, tolerance=1e-4)
+
+
+def keep_largest(x, axis):
+    top = x.topk(3, axis)
+    return torch.zeros_like(x).scatter(axis, top.indices, top.values)
+
+
+ALONG_AN_AXIS = {
+    "softmax": (og.softmax, torch.softmax),
+    "log_softmax": (og.log_softmax, torch.log_softmax),
+    "sparsemax": (og.sparsemax, entmax.sparsemax),
+    "entmax15": (og.entmax15, entmax.entmax15),
+    "maxout": (lambda x, axis: og.maxout(x, axis=axis), torch.amax),
+    "k_sparse": (lambda x, axis: og.k_sparse(x, 3, axis), keep_largest),
+    "glu": (og.glu, functional.glu),
+}
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("name", ALONG_AN_AXIS)
+def test_along_an_axis(gpu, name, axis):
+    torch.manual_seed(0)
+    ours, theirs = ALONG_AN_AXIS[name]
+    assert_agrees(gpu, lambda x: ours(x, axis), lambda x: theirs(x, axis), torch.randn(12, 70))
+
+
+def test_the_careful_branch_is_taken_where_one_element_needs_it(gpu):
+    x = np.float32([0.5, 3e9, -2.0, 1e30])
+    np.testing.assert_allclose(gpu.run(og.sin, x), np.sin(x.astype(float)), atol=3e-7)
+    ratio = gpu.run(og.rational, x, p=(0.0, 0.0, 1.0), q=(0.0, 1.0))
+    np.testing.assert_allclose(ratio, [0.2, 1, 0.8, 1], rtol=1e-6)
+
+
+def test_kernels_build_for_sm_90(tmp_path):
+    pytest.importorskip("triton", reason="Triton exists only for Linux")
+    settings = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    script = os.path.join(os.path.dirname(__file__), "build_for_hopper.py")
+    report = json.loads(subprocess.check_output([sys.executable, script], env=settings))
+    assert all(each["wide_stores"] and not each["atomics"] for each in report.values())
+    # A backward pass is the moments, the main pass and the last sum of parameter gradients.
+    launches = {name: each["launches"] for name, each in report.items() if each["launches"] > 1}
+    assert launches == {"huge": 2, "rows": 3, "images": 3}
