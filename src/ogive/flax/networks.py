@@ -1,0 +1,184 @@
+"""The layers around a normalized activation, which keep its input standard normal."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from ogive.flax.activations import Normalized
+from ogive.formulas import Formula
+from ogive.layers import recipe
+from ogive.statistics.tailor import DEFAULT_ZETA
+
+
+@dataclass(frozen=True)  # equal between equal layers, so that they share compiled code
+class _OnUnitKernel:
+    """A product of input and kernel, with the kernel normalized first."""
+
+    product: Callable[..., Array]
+
+    def __call__(self, inputs: Array, kernel: Array, *args: Any, **kwargs: Any) -> Array:
+        kernel = recipe.unit_weights(kernel, outputs_first=False)
+        return self.product(inputs, kernel, *args, **kwargs)
+
+
+def _unit_defaults(init_norm: float, groups: int = 1) -> dict[str, Any]:
+    """No bias, and an orthogonal kernel for each group of outputs."""
+    orthogonal = nnx.initializers.orthogonal(recipe.checked_init_norm(init_norm))
+
+    def kernel_init(key: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        group_shape = (*shape[:-1], shape[-1] // groups)
+        wide = jnp.float64 if jnp.dtype(dtype).itemsize == 8 else jnp.float32  # QR has no half
+        draw = jax.vmap(lambda key: orthogonal(key, group_shape, wide), out_axes=-2)
+        return draw(jax.random.split(key, groups)).reshape(shape).astype(dtype)
+
+    return {"use_bias": False, "kernel_init": kernel_init}
+
+
+class UnitLinear(nnx.Linear):
+    """`nnx.Linear` that divides each output's weights by their norm at every call.
+
+    The kernel starts orthogonal. There is no bias unless asked for: the activation holds it.
+    `init_norm` scales the raw kernel's start. That leaves the output as it is, and divides the
+    rate at which Adam turns the weights by `init_norm` (SGD's by its square).
+    """
+
+    def __init__(
+        self, in_features: int, out_features: int, *, init_norm: float = 1.0, **options: Any
+    ) -> None:
+        super().__init__(in_features, out_features, **(_unit_defaults(init_norm) | options))
+        self.dot_general = _OnUnitKernel(self.dot_general)
+
+
+class _UnitConv(nnx.Conv):
+    rank: ClassVar[int]
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: int | Sequence[int],
+        strides: int | Sequence[int] | None = 1,
+        *,
+        init_norm: float = 1.0,
+        **options: Any,
+    ) -> None:
+        window = (kernel_size,) * self.rank if isinstance(kernel_size, int) else tuple(kernel_size)
+        if len(window) != self.rank:
+            raise ValueError(
+                f"{type(self).__name__} takes one kernel size or {self.rank}, not {kernel_size}."
+            )
+        groups = options.get("feature_group_count", 1)
+        if in_features % groups or out_features % groups:
+            raise ValueError(
+                f"feature_group_count={groups} must divide both in_features={in_features} and "
+                f"out_features={out_features}."
+            )
+        options = _unit_defaults(init_norm, groups) | options
+        super().__init__(in_features, out_features, window, strides, **options)
+        self.conv_general_dilated = _OnUnitKernel(self.conv_general_dilated)
+
+
+class UnitConv1d(_UnitConv):
+    """`nnx.Conv` over one axis, in which each output's filter has norm 1. See `UnitLinear`."""
+
+    rank = 1
+
+
+class UnitConv2d(_UnitConv):
+    """`nnx.Conv` over two axes, in which each output's filter has norm 1. See `UnitLinear`."""
+
+    rank = 2
+
+
+class UnitConv3d(_UnitConv):
+    """`nnx.Conv` over three axes, in which each output's filter has norm 1. See `UnitLinear`."""
+
+    rank = 3
+
+
+class Residual(nnx.Module):
+    """√(1 − share) · x + √share · branch(x): a skip connection that keeps the variance at 1.
+
+    Use `share=0.5` for a few blocks, and 1 / blocks for many. Further arguments of a call go to
+    the branch. It has no parameters of its own, and so no use for `rngs`.
+    """
+
+    def __init__(
+        self,
+        branch: Callable[..., Array],
+        share: float = recipe.DEFAULT_SHARE,
+        *,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        self.branch, self.share = branch, recipe.checked_share(share)
+
+    def __call__(self, x: Array, *args: Any, **kwargs: Any) -> Array:
+        return recipe.residual(x, self.branch(x, *args, **kwargs), self.share)
+
+
+class _Layer(nnx.Module):
+    def __init__(self, linear: UnitLinear, activation: Normalized) -> None:
+        self.linear, self.activation = linear, activation
+
+    def __call__(self, x: Array) -> Array:
+        return self.activation(self.linear(x))
+
+
+class MLP(nnx.Module):
+    """A plain network that trains at any depth and batch size, on standardized inputs.
+
+    It has `depth` pairs of `UnitLinear` and `Normalized`, tailored to that depth: `.first`, and
+    the others stacked along a leading axis in `.rest`, so that compiling takes no longer for a
+    deeper network. `.head` is a linear layer that starts at zero. Train it with Adam, at a rate
+    of 0.001 to 0.01.
+
+    Args:
+        in_features, out_features: The lengths of the input's and the output's last axis.
+        width, depth: The size and the number of the hidden layers.
+        f: A formula or its name.
+        zeta: How much the gradients' variance grows through the stack (`ogive.tailor`).
+        dtype, param_dtype: Those of the computation and of the parameters.
+        rngs: The random state for the weights.
+        **params: Values of `f`'s parameters.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        width: int,
+        depth: int,
+        *,
+        f: Formula[...] | str = recipe.DEFAULT_ACTIVATION,
+        zeta: float = DEFAULT_ZETA,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs,
+        **params: Any,
+    ) -> None:
+        stack = recipe.stack(in_features, out_features, width, depth, f, zeta, params)
+        dtypes: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype}
+
+        def layer(key: Array, inputs: int = width, norm: float = stack.other_norm) -> _Layer:
+            return _Layer(
+                UnitLinear(inputs, width, init_norm=norm, rngs=nnx.Rngs(key), **dtypes),
+                Normalized(f, width, **stack.activation, **dtypes),
+            )
+
+        keys = jax.random.split(rngs.params(), depth)
+        self.first = layer(keys[0], in_features, stack.first_norm)
+        self.rest = nnx.data(jax.vmap(layer)(keys[1:]) if depth > 1 else None)
+        zeros = nnx.initializers.zeros_init()
+        self.head = nnx.Linear(width, out_features, kernel_init=zeros, rngs=rngs, **dtypes)
+
+    def __call__(self, x: Array) -> Array:
+        x = self.first(x)
+        if self.rest is not None:
+            x, _ = jax.lax.scan(lambda x, layer: (layer(x), None), x, self.rest)
+        return self.head(x)

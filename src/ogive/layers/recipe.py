@@ -1,0 +1,77 @@
+"""The arithmetic of networks without batch statistics, for every framework's layers to call."""
+
+import math
+from typing import Any, NamedTuple
+
+import ogive
+from ogive.formulas import Formula, unit_norm
+from ogive.layers import arguments
+from ogive.statistics.tailor import tailor
+
+DEFAULT_ACTIVATION = "silu"
+DEFAULT_SHARE = 0.5
+_UNITS_PER_NORM = 128  # puts Adam's best rate near 0.01 at every size
+
+
+def unit_weights(weights: Any, *, outputs_first: bool, centre: bool = False) -> Any:
+    """Each output's weights divided by their norm. The outputs are on the first or last axis."""
+    axis = -1 if outputs_first else 0
+    if weights.ndim == 2:
+        return unit_norm(weights, axis=axis, centre=centre)
+    flat_shape = (weights.shape[0], -1) if outputs_first else (-1, weights.shape[-1])
+    return unit_norm(weights.reshape(flat_shape), axis=axis, centre=centre).reshape(weights.shape)
+
+
+def checked_init_norm(init_norm: float) -> float:
+    if not 0 < init_norm < math.inf:
+        raise ValueError(f"`init_norm` must be positive and finite, not {init_norm!r}.")
+    return float(init_norm)
+
+
+def checked_share(share: float) -> float:
+    if not 0 <= share <= 1:
+        raise ValueError(
+            f"`share` is the branch's share of the variance, from 0 to 1, not {share!r}. "
+            "Use 0.5 for a few blocks, and 1 / blocks for many."
+        )
+    return float(share)
+
+
+def residual(x: Any, branch_output: Any, share: float) -> Any:
+    """The sum of two uncorrelated signals of unit variance, weighted to have unit variance."""
+    if branch_output.shape != x.shape:
+        raise ValueError(
+            f"The branch turned shape {tuple(x.shape)} into {tuple(branch_output.shape)}, so the "
+            "two cannot be added. Change the width or the resolution outside the Residual."
+        )
+    return math.sqrt(1 - share) * x + math.sqrt(share) * branch_output
+
+
+class Stack(NamedTuple):
+    """How an MLP's hidden layers start."""
+
+    first_norm: float
+    other_norm: float
+    activation: dict[str, Any]
+    """The keywords of each `Normalized`."""
+
+
+def stack(
+    in_features: int,
+    out_features: int,
+    width: int,
+    depth: int,
+    f: Formula[...] | str,
+    zeta: float,
+    params: dict[str, Any],
+) -> Stack:
+    """The start of an MLP, from its sizes."""
+    sizes = {"in_features": in_features, "out_features": out_features}
+    for name, size in (sizes | {"width": width, "depth": depth}).items():
+        arguments.integer(name, size, at_least=1)
+    bias, scale = tailor(f, depth, zeta=zeta, **params)
+    # A step of Adam changes the stack by about rate · width · depth / norm, as the layers of a
+    # nearly linear stack all push the same way. Long rows slow them, and leave the head its pace.
+    other_norm = max(1.0, width * depth / _UNITS_PER_NORM)
+    activation = {"bias_init": bias, "scale_init": ogive.inv_softplus(scale), **params}
+    return Stack(min(other_norm, math.sqrt(in_features)), other_norm, activation)

@@ -1,0 +1,74 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from flax import nnx
+
+import ogive.flax as of
+import ogive.torch as ot
+
+
+def as_tensor(array):
+    return torch.tensor(np.asarray(array))
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_unit_conv_is_a_convolution_with_unit_filters(rank):
+    layer = getattr(of, f"UnitConv{rank}d")(4, 6, 3, feature_group_count=2, rngs=nnx.Rngs(0))
+    assert layer.bias is None
+    for group in np.split(np.asarray(layer.kernel[...]).reshape(-1, 6), 2, axis=1):
+        np.testing.assert_allclose(group.T @ group, np.eye(3), atol=1e-5)
+
+    random = np.random.default_rng(0)
+    kernel = random.normal(size=layer.kernel.shape).astype(np.float32)
+    x = random.normal(size=(2, *[4] * rank, 4)).astype(np.float32)
+    layer.kernel[...] = jnp.asarray(kernel)
+    plain = nnx.Conv(4, 6, (3,) * rank, feature_group_count=2, use_bias=False, rngs=nnx.Rngs(0))
+    plain.kernel[...] = jnp.asarray(kernel / np.linalg.norm(kernel.reshape(-1, 6), axis=0))
+    np.testing.assert_allclose(layer(x), plain(x), atol=1e-5)
+
+
+def test_mlp_agrees_with_torchs_in_value_and_gradient():
+    ours, theirs = of.MLP(6, 2, 8, 3, rngs=nnx.Rngs(0)), ot.MLP(6, 2, 8, 3)
+    assert not ours.head.kernel[...].any()
+    ours.head.kernel[...] = jnp.ones((8, 2))
+    kernels = [ours.first.linear.kernel[...], *ours.rest.linear.kernel[...], ours.head.kernel[...]]
+    assert not np.allclose(kernels[1], kernels[2])
+    for kernel, layer in zip(kernels, [*theirs.hidden[::2], theirs.head], strict=True):
+        layer.weight.data = as_tensor(kernel.T)
+
+    x = np.random.default_rng(0).normal(size=(5, 6)).astype(np.float32)
+    value, gradients = nnx.jit(nnx.value_and_grad(lambda model: (model(x) ** 2).mean()))(ours)
+    expected = theirs(as_tensor(x)).square().mean()
+    expected.backward()
+    assert float(value) == pytest.approx(expected.item(), rel=1e-4)
+    for got, parameter in [
+        (gradients.first.linear.kernel[...].T, theirs.hidden[0].weight),
+        (gradients.rest.activation.scale[...][1], theirs.hidden[5].scale),
+    ]:
+        torch.testing.assert_close(as_tensor(got), parameter.grad, atol=1e-3, rtol=1e-3)
+
+
+def test_mlp_of_one_layer_in_half_precision():
+    model = nnx.eval_shape(lambda: of.MLP(6, 2, 8, 1, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
+    y = jax.eval_shape(lambda model: model(jnp.ones((3, 6))), model)
+    assert (y.shape, y.dtype) == ((3, 2), jnp.bfloat16)
+
+
+def test_equal_layers_share_one_graph_definition():
+    first, second = (nnx.graphdef(of.UnitLinear(3, 2, rngs=nnx.Rngs(seed))) for seed in (0, 1))
+    assert first == second
+
+
+def test_residual_weights_its_two_paths():
+    x = np.linspace(-1, 1, 5, dtype=np.float32)
+    expected = 0.75**0.5 * x + 0.5 * np.tanh(x)
+    np.testing.assert_allclose(of.Residual(jnp.tanh, share=0.25)(x), expected, atol=1e-6)
+
+
+def test_mistakes_are_named():
+    with pytest.raises(ValueError, match="one kernel size or 2"):
+        of.UnitConv2d(2, 2, (3, 3, 3), rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="must divide"):
+        of.UnitConv1d(4, 3, 3, feature_group_count=2, rngs=nnx.Rngs(0))
