@@ -1,0 +1,1 @@
+"""Trains networks with and without batch statistics on Fashion-MNIST."""

@@ -1,0 +1,146 @@
+"""Trains a plain 64-layer MLP on 8 × 8 digits, with normalized activations and with BatchNorm."""
+
+import argparse
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from matplotlib.figure import Figure
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+from torch import Tensor, nn
+from tqdm import trange
+
+from ogive.torch import MLP, BiasSELUNorm, UnitLinear
+
+PIXELS, WIDTH, DEPTH, CLASSES = 64, 64, 64, 10
+STEPS = {64: 300, 2: 1200}  # for each batch size
+
+
+def ogive_mlp() -> nn.Module:
+    """The whole recipe in one line."""
+    return MLP(PIXELS, CLASSES, WIDTH, DEPTH)
+
+
+def ogive_selu() -> nn.Module:
+    """The same recipe by hand. The weights start orthogonal, and the activation has the bias."""
+    layers = []
+    for inputs in [PIXELS] + [WIDTH] * (DEPTH - 1):
+        layers += [UnitLinear(inputs, WIDTH, init_norm=32), BiasSELUNorm(WIDTH, depth=DEPTH)]
+    return nn.Sequential(*layers, zero_head())
+
+
+def batch_norm(activation: type[nn.Module]) -> nn.Module:
+    layers = []
+    for inputs in [PIXELS] + [WIDTH] * (DEPTH - 1):
+        linear = nn.Linear(inputs, WIDTH, bias=False)
+        nn.init.orthogonal_(linear.weight)
+        layers += [linear, nn.BatchNorm1d(WIDTH), activation()]
+    return nn.Sequential(*layers, zero_head())
+
+
+def zero_head() -> nn.Module:
+    head = nn.Linear(WIDTH, CLASSES)
+    nn.init.zeros_(head.weight)
+    nn.init.zeros_(head.bias)
+    return head
+
+
+# Each with its best learning rate, for each batch size.
+NETWORKS: dict[str, tuple[Callable[[], nn.Module], dict[int, float]]] = {
+    "ogive MLP": (ogive_mlp, {64: 1e-2, 2: 3e-3}),
+    "ogive BiasSELUNorm": (ogive_selu, {64: 1e-2, 2: 3e-3}),
+    "BatchNorm + SELU": (lambda: batch_norm(nn.SELU), {64: 1e-3, 2: 1e-3}),
+    "BatchNorm + ReLU": (lambda: batch_norm(nn.ReLU), {64: 1e-3, 2: 1e-3}),
+}
+
+
+class History(NamedTuple):
+    accuracies: dict[int, float]  # on the test images, in percent, by step
+    milliseconds_per_step: float
+
+
+def standardized_digits() -> list[Tensor]:
+    """Training images, test images, training labels and test labels."""
+    images, labels = load_digits(return_X_y=True)
+    x, x_test, y, y_test = train_test_split(images, labels, stratify=labels, random_state=0)
+    mean, std = x.mean(axis=0), (x - x.mean(axis=0)).std()
+    inputs = [torch.tensor((part - mean) / std, dtype=torch.float32) for part in (x, x_test)]
+    return [*inputs, torch.tensor(y), torch.tensor(y_test)]
+
+
+def train(name: str, batch: int, steps: int, digits: list[Tensor]) -> History:
+    x, x_test, y, y_test = digits
+    torch.manual_seed(0)
+    batches = torch.randint(len(y), (steps, batch))
+    build, rates = NETWORKS[name]
+    model = build()
+    optimizer = torch.optim.Adam(model.parameters(), rates[batch], fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(  # warm-up, then cosine decay
+        optimizer,
+        lambda step: min(1, 10 * step / steps) * math.cos(math.pi / 2 * step / steps) ** 2,
+    )
+    accuracies, seconds = {}, []
+    progress = trange(1, steps + 1, desc=f"{name:18} batch {batch:2}", ncols=100, mininterval=0.5)
+    for step, rows in zip(progress, batches, strict=True):
+        started = time.perf_counter()
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
+        optimizer.step()
+        seconds.append(time.perf_counter() - started)
+        schedule.step()
+        if step % math.ceil(steps / 20) == 0 or step == steps:
+            accuracies[step] = accuracy(model, x_test, y_test)
+            progress.set_postfix_str(f"test {accuracies[step]:.1f}%", refresh=False)
+    return History(accuracies, 1000 * statistics.median(seconds))
+
+
+@torch.no_grad()
+def accuracy(model: nn.Module, x: Tensor, y: Tensor) -> float:
+    correct = model.eval()(x).argmax(1) == y
+    model.train()
+    return 100 * correct.float().mean().item()
+
+
+def plot(histories: dict[int, dict[str, History]], path: str) -> None:
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure.suptitle(f"A plain MLP of {DEPTH} layers on scikit-learn's digits")
+    axes = figure.subplots(1, len(histories), sharey=True)
+    for ax, (batch, by_name) in zip(axes, histories.items(), strict=True):
+        for name, (accuracies, _) in by_name.items():
+            style = "-" if name.startswith("ogive") else "--"
+            ax.plot(list(accuracies), list(accuracies.values()), style, label=name)
+        ax.set(title=f"batch size {batch}", xlabel="step", ylim=(0, 100))
+        ax.grid(alpha=0.3)
+    axes[0].set_ylabel("test accuracy (%)")
+    axes[0].legend(loc="center right")
+    figure.savefig(path, dpi=130)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, help="train every network for this many steps")
+    parser.add_argument("--plot", default="demo.png", help="where to save the plot")
+    options = parser.parse_args()
+    if options.steps is not None and options.steps < 1:
+        parser.error("--steps must be at least 1")
+
+    torch.set_num_threads(1)  # layers this small are fastest on one
+    digits = standardized_digits()
+    histories = {
+        batch: {name: train(name, batch, options.steps or steps, digits) for name in NETWORKS}
+        for batch, steps in STEPS.items()
+    }
+    print(f"\n{'network':20}{'batch':>6}{'test accuracy':>15}{'time per step':>15}")
+    for batch, by_name in histories.items():
+        for name, (accuracies, milliseconds) in by_name.items():
+            print(f"{name:20}{batch:6}{accuracies[max(accuracies)]:14.1f}%{milliseconds:12.1f} ms")
+    plot(histories, options.plot)
+    print(f"\nSaved the plot to {options.plot}")
+
+
+if __name__ == "__main__":
+    main()
