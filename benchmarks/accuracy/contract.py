@@ -1,5 +1,6 @@
 """The accuracy contract, |got − exact| ≤ K · eps · (|exact| + |x · exact′|) + 10⁴ · tiny."""
 
+import itertools
 import math
 
 import mpmath as mp
@@ -81,8 +82,9 @@ class Exact:
     def errors(self, got, wrt=()):
         """The smallest K for which each entry of `got` meets the contract.
 
-        Where the exact result is not representable there is no demand. Outside the domain the
-        value must not be finite. Everywhere else NaN or inf is an infinite error.
+        Where the exact result is not representable there is no demand, and where one rounding of
+        an input moves it that far any number will do. Outside the domain the value must not be
+        finite. Everywhere else NaN or inf is an infinite error.
         """
         value, remainder, unit = self.bounds(wrt)
         with np.errstate(all="ignore"):
@@ -90,6 +92,7 @@ class Exact:
             excess = np.abs(got - value - remainder) - 1e4 * float(self.info.tiny)
             errors = np.where(excess <= 0, 0, np.where(np.isfinite(excess), excess / unit, np.inf))
         errors[np.abs(value) > float(self.info.max)] = 0
+        errors[(unit > float(self.info.max)) & ~np.isnan(got)] = 0
         undefined = np.isnan(value)
         errors[undefined] = np.where(np.isfinite(got[undefined]) & (not wrt), np.inf, 0)
         return errors
@@ -101,40 +104,49 @@ def _float(number):
     return float(number) if mp.mag(number) > -1100 else 0.0
 
 
-def exact(definition, x, params=None, in_params=False):
-    """`Exact` for an elementwise definition. Entry j of a coefficient list p is named "p[j]".
-
-    With `in_params`, or a coefficient list, the parameters vary as well as x.
-    """
+def _with_flat_arguments(definition, params):
+    """The definition as a function of one mapping, and its parameters there: p[0], p[1], …"""
     params = defaults(definition) | (params or {})
-    lists = {name: len(value) for name, value in params.items() if isinstance(value, tuple | list)}
-    arguments = {"x": x} | {name: value for name, value in params.items() if name not in lists}
-    arguments |= {f"{name}[{j}]": params[name][j] for name in lists for j in range(lists[name])}
+    lists = {name: len(value) for name, value in params.items() if isinstance(value, tuple)}
+    flat = {name: value for name, value in params.items() if name not in lists}
+    flat |= {f"{name}[{j}]": params[name][j] for name in lists for j in range(lists[name])}
 
     def function(numbers):
         for name, length in lists.items():
             numbers[name] = [numbers.pop(f"{name}[{j}]") for j in range(length)]
         return definition(numbers.pop("x"), **numbers)
 
-    return Exact(function, arguments, list(arguments) if in_params or lists else ["x"], x.dtype)
+    return function, flat
+
+
+def exact(definition, x, params=None, in_params=False):
+    """`Exact` for an elementwise definition. With `in_params`, they vary as well as x."""
+    function, flat = _with_flat_arguments(definition, params)
+    return Exact(function, {"x": x} | flat, ["x", *flat] if in_params else ["x"], x.dtype)
+
+
+def up_to_second_order(names):
+    """(), then each name, then each pair of them."""
+    return [wrt for n in range(3) for wrt in itertools.combinations_with_replacement(names, n)]
 
 
 def limits(definition, sign, params=None):
-    """The limits of the value and two derivatives as x → sign · ∞; None where there is none."""
-    params = defaults(definition) | (params or {})
+    """The value and derivatives that have a limit as x → sign · ∞, by what they are taken in."""
+    function, flat = _with_flat_arguments(definition, params)
     far = []
-    for exponent in (1200, 1301, 1402, 1503):
-        with mp.workprec(8000):
+    for exponent in range(1200, 1208):  # so many that an oscillation does not pass for a trend
+        point = {"x": sign * mp.mpf(2) ** exponent} | flat
+        with mp.workprec(6000):
             try:
-                series = definition(Series.variable("x", sign * mp.mpf(2) ** exponent, 2), **params)
+                far.append(function({n: Series.variable(n, v, 2) for n, v in point.items()}))
             except Undefined:
-                return [math.nan, None, None]
-            far.append([partial(series, ("x",) * order) for order in range(3)])
-
-    def limit(values):
-        if len({_float(value) for value in values}) == 1:
-            return _float(values[0])
-        growing = 100 < abs(values[0]) < abs(values[1]) < abs(values[2]) < abs(values[3])
-        return math.copysign(math.inf, mp.sign(values[0])) if growing else None
-
-    return [limit(values) for values in zip(*far, strict=True)]
+                return {(): math.nan}
+    found = {}
+    for wrt in up_to_second_order(point):
+        values = [partial(series, wrt) for series in far]
+        side = mp.sign(values[0])
+        if all(100 < side * a < side * b for a, b in itertools.pairwise(values)):
+            found[wrt] = math.copysign(math.inf, side)
+        elif len({_float(value) for value in values}) == 1:
+            found[wrt] = _float(values[0])
+    return found

@@ -76,7 +76,7 @@ def gelu_tanh(x):
 
 
 def soft_shrink(x, lambd=0.5):
-    return x - clip(x, -lambd, lambd) if abs(x) > lambd else 0  # slope 0 at ±λ, as in torch
+    return x - lambd if x > lambd else x + lambd if x < -lambd else 0  # slope 0 at ±λ, as in torch
 
 
 def snake(x, alpha=1):

@@ -115,8 +115,8 @@ def _elementary(value, derivatives):
 
 
 def _exp(x):
-    # Slow at thousands of bits, which a result this far outside float64's range does not need.
-    return mp.exp(x) if abs(x) < 10_000 else mp.exp(x, prec=200)
+    # mpmath takes a slow path for integers, and every huge float is one.
+    return mp.exp(x) if abs(x) < 10_000 else mp.exp(x - 0.5) * mp.exp(0.5)
 
 
 def _erfc(x):

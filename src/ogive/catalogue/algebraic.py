@@ -20,7 +20,16 @@ def softsign(x: Real) -> Real:
     return rarely(abs(x) > _HUGE, math.sign(x), x / (1 + abs(x)))
 
 
-def _isru_slope(x: Real, alpha: Real) -> Real:
+def _isru(x: Real, alpha: Real) -> Real:
+    square = damp(x, damp(x, alpha))
+    return rarely(square > _HUGE**2, math.sign(x) / ops.sqrt(alpha), x / ops.sqrt(1 + square))
+
+
+@activation(
+    derivative={"alpha": lambda x, alpha, output: -1.5 * damp(_isru(x, alpha) ** 2, output)},
+    smooth=True,
+)
+def _isru_slope(x: Real, alpha: Real = 1.0) -> Real:
     base = 1 / (1 + damp(x, damp(x, alpha)))
     return base * ops.sqrt(base) if base != 0 else 0
 
@@ -35,8 +44,7 @@ def isru(x: Real, alpha: Real = 1.0) -> Real:
 
     Carlile et al. 2017, Improving Deep Learning by Inverse Square Root Linear Units.
     """
-    square = damp(x, damp(x, alpha))
-    return rarely(square > _HUGE**2, math.sign(x) / ops.sqrt(alpha), x / ops.sqrt(1 + square))
+    return _isru(x, alpha)
 
 
 @activation(domains={"alpha": NON_NEGATIVE})
@@ -69,7 +77,12 @@ def _squareplus_curvature(x: Real, b: Real) -> Real:
     return damp(inverse * inverse * inverse, b / 2)
 
 
-@activation(derivative={"x": _squareplus_curvature}, smooth=True)
+def _squareplus_slope_in_b(x: Real, b: Real) -> Real:
+    inverse = 1 / _hypot(x, b)
+    return damp(damp(x, inverse), inverse * inverse) / -4
+
+
+@activation(derivative={"x": _squareplus_curvature, "b": _squareplus_slope_in_b}, smooth=True)
 def _squareplus_slope(x: Real, b: Real = 4.0) -> Real:
     root = _hypot(x, b)
     left = (b / 2) / (root * (root + math.where(x > 0, x, -x)))
@@ -86,5 +99,4 @@ def squareplus(x: Real, b: Real = 4.0) -> Real:
 
     Barron 2021, Squareplus: A Softplus-Like Algebraic Rectifier.
     """
-    right = _hypot(x, b) / 2 + abs(x) / 2
-    return right if x >= 0 else (b / 4) / right
+    return math.max(x, 0) + (b / 2) / (_hypot(x, b) + abs(x))

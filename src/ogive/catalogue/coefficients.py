@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
-from itertools import zip_longest
+from itertools import accumulate, pairwise, repeat, zip_longest
 
 from ogive import math
 from ogive.formulas import Real, activation
 from ogive.graph.node import TraceError, flag, number
-from ogive.graph.ops import damp, rarely
+from ogive.graph.ops import damp, rarely, stop_gradient, vanish
 
 
 @activation(learned=["a", "b"])
@@ -33,35 +34,46 @@ def _horner(x: Real, coefficients: Sequence[Real]) -> Real:
     return result
 
 
-def _leading_factor(x: Real, coefficients: Sequence[Real]) -> tuple[Real, list[Real]]:
-    """The polynomial over x^degree, and for each power from 1 up whether the degree reaches it."""
-    reached = [flag(False)]
-    for coefficient in reversed(coefficients[1:]):
-        reached.insert(0, reached[0] | (number(coefficient) != 0))
-    terms = list(zip(coefficients[1:], reached, strict=False))
-    below, above = coefficients[0], 0
-    for coefficient, counts in terms:
-        below = math.where(counts, below * (1 / x) + coefficient, below)
-    for coefficient, counts in reversed(terms):  # these are 0, but have derivatives
-        above = math.where(counts, above, damp(x, above + coefficient))
-    return below + above, reached[:-1]
+def _dominant_power(y: Real, q: Sequence[Real]) -> list[Real]:
+    """For each j from 1 up, whether j ≤ k, where the largest term of 1 + Σ |qⱼ| yʲ has power k."""
+    largest, records = 1, []
+    for coefficient in q:
+        rival = largest * (1 / y)
+        records.append(abs(coefficient) > rival)
+        largest = math.max(abs(coefficient), rival)
+    return list(accumulate(reversed(records), operator.or_))[::-1]
+
+
+def _over_power(
+    y: Real, terms: Sequence[Real], within: Sequence[Real], factor: Real = 1, slant: Real = 0
+) -> Real:
+    """slant · y + factor · Σ termsⱼ y^(j − k), by Horner's rule inward from both ends."""
+    pairs = list(zip_longest(terms[1:], within, fillvalue=flag(False)))
+    below, above = terms[0], 0
+    for term, is_within in pairs:
+        below = math.where(is_within, below * (1 / y) + term, below)
+    for term, is_within in reversed(pairs):
+        above = math.where(is_within, above, damp(y, above) + term * factor)
+    return below * factor + damp(y, above + slant)
 
 
 def _rational_far_out(x: Real, p: Sequence[Real], q: Sequence[Real]) -> Real:
-    """The same function in powers of 1/x, where those of x would overflow or cancel."""
-    (top, in_top), (bottom, in_bottom) = _leading_factor(x, p or (0,)), _leading_factor(x, (0, *q))
-    sign, small = math.where(x < 0, -1, 1), abs(1 / x)
-    one = 1
-    for counts in in_bottom:
-        one = math.where(counts, one * small, one)
-    result = top / (one + abs(bottom))
-    for up, down in zip_longest(in_top, in_bottom, fillvalue=flag(False)):
-        result = math.where(
-            up,
-            math.where(down, result * sign, damp(x, result)),
-            math.where(down, result * small, result),
-        )
-    return result
+    """The same function over the denominator's largest term, so that no power of x overflows."""
+    y, side = abs(x), math.where(x < 0, -1, 1)
+    p = [c * side if j % 2 else c for j, c in enumerate([*p, *[0] * (len(q) + 2 - len(p))])]
+    q = [c * side if j % 2 else c for j, c in enumerate(q, 1)]
+    within = _dominant_power(y, q)
+    sign = stop_gradient(math.sign(_over_power(y, [0, *q], within)))
+    d = [1, *(sign * c for c in q)]
+
+    # One step of long division takes out the slanted asymptote, which would cancel in f″.
+    leads = [up & ~above for up, above in pairwise([flag(True), *within, flag(False)])]
+    top, bottom = (sum(map(math.where, leads, terms, repeat(0))) for terms in (p[1:], d))
+    slant = stop_gradient(math.where(bottom == 0, 0, top / bottom))
+    for j, (lead, term) in enumerate(zip(leads, d, strict=True), 1):
+        left = p[j] - slant * term
+        p[j] = math.where(lead & (bottom != 0), vanish(left), left)
+    return _over_power(y, p, within, 1 / _over_power(y, d, within), slant)
 
 
 @activation(learned=["p", "q"])
@@ -76,5 +88,5 @@ def rational(
 
     Molina et al. 2020, Padé Activation Units.
     """
-    near = _horner(x, p) / (1 + abs(x * _horner(x, q)))
+    near = _horner(x, p) / (1 + abs(x) * abs(_horner(x, q)))
     return rarely(abs(x) > 8, _rational_far_out(x, p, q), near)

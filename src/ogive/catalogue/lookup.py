@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import functools
 from typing import Any
 
 from ogive.catalogue import (
@@ -17,7 +16,7 @@ from ogive.catalogue import (
     sigmoidal,
     simplex,
 )
-from ogive.formulas import Formula, GatedUnit, activation
+from ogive.formulas import Formula, GatedUnit, activation, per_formula
 
 _MODULES = (
     algebraic,
@@ -116,4 +115,4 @@ def gated(f: Formula[...] | str) -> GatedUnit:
     return _gated(get_formula(f))
 
 
-_gated = functools.cache(GatedUnit)
+_gated = per_formula(GatedUnit)

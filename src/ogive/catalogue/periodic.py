@@ -36,8 +36,7 @@ def _snake_slope(x: Real, alpha: Real) -> Real:
 
 def _snake_in_alpha(x: Real, alpha: Real) -> Real:
     t = _angle(x, alpha)
-    reach = x * math.sinc(t)
-    return reach * (2 * x * ops.cos(t) - reach)
+    return (x * math.sinc(t)) * (x * (2 * ops.cos(t) - math.sinc(t)))
 
 
 @activation(
@@ -52,6 +51,11 @@ def snake(x: Real, alpha: Real = 1.0) -> Real:
     return x + damp(sine / alpha, sine)
 
 
+def _snake_beta_in_alpha(x: Real, alpha: Real, beta: Real) -> Real:
+    t = _angle(x, alpha)
+    return damp(x, ops.sin(t) * ops.cos(t) * (2 / beta))
+
+
 def _snake_beta_slope(x: Real, alpha: Real, beta: Real) -> Real:
     t = _angle(x, alpha)
     sine, cosine, ratio = ops.sin(t), ops.cos(t), alpha / beta
@@ -63,7 +67,10 @@ def _snake_beta_slope(x: Real, alpha: Real, beta: Real) -> Real:
 
 
 @activation(
-    derivative=_snake_beta_slope, smooth=True, learned=["alpha", "beta"], domains={"beta": POSITIVE}
+    derivative={"x": _snake_beta_slope, "alpha": _snake_beta_in_alpha},
+    smooth=True,
+    learned=["alpha", "beta"],
+    domains={"beta": POSITIVE},
 )
 def snake_beta(x: Real, alpha: Real = 1.0, beta: Real = 1.0) -> Real:
     """x + sin²(αx) / β.

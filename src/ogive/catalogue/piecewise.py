@@ -56,8 +56,8 @@ def srelu(
     Jin et al. 2016, Deep Learning with S-shaped Rectified Linear Activation Units.
     """
     if x <= t_left:
-        return t_left + damp(x - t_left, a_left)
-    return t_right + damp(x - t_right, a_right) if x >= t_right else x
+        return damp(x, a_left) + t_left * (1 - a_left)
+    return damp(x, a_right) + t_right * (1 - a_right) if x >= t_right else x
 
 
 @activation

@@ -51,7 +51,7 @@ def laplace(x: Real, mu: Real = 0.707107, sigma: Real = 0.282095) -> Real:
 
     Ma et al. 2022, Mega: Moving Average Equipped Gated Attention.
     """
-    return ops.ndtr((x - mu) / sigma)
+    return ops.ndtr(x * (1 / sigma) - mu / sigma)
 
 
 @activation
@@ -81,13 +81,36 @@ def gelu(x: Real) -> Real:
     return damp(x, ops.ndtr(x))
 
 
-@activation
+_LINEAR, _CUBIC = sqrt(8 / pi), sqrt(8 / pi) * 0.044715
+
+
+def _gelu_logit(x: Real) -> tuple[Real, Real]:
+    """The u with gelu_tanh(x) = x σ(u), and u′."""
+    return x * (_LINEAR + _CUBIC * (x * x)), _LINEAR + 3 * _CUBIC * (x * x)
+
+
+def _gelu_tanh_curvature(x: Real) -> Real:
+    u, rate = _gelu_logit(x)
+    # σ′(u) as two factors, since XLA flushes it to 0 while the whole product still counts.
+    root = ops.exp(math.where(u > 0, -u, u) / 2) * ops.sigmoid(math.where(u > 0, u, -u))
+    return damp(
+        damp(2 * _LINEAR + 12 * _CUBIC * (x * x) - x * rate * rate * ops.tanh(u / 2), root), root
+    )
+
+
+@activation(derivative=_gelu_tanh_curvature, smooth=True)
+def _gelu_tanh_slope(x: Real) -> Real:
+    u, rate = _gelu_logit(x)
+    return ops.sigmoid(u) + damp(x * rate, ops.bell(u))
+
+
+@activation(derivative=_gelu_tanh_slope, smooth=True)
 def gelu_tanh(x: Real) -> Real:
     """x/2 · (1 + tanh(√(2/π) (x + 0.044715 x³))), which jax.nn calls gelu.
 
     Hendrycks and Gimpel 2016, Gaussian Error Linear Units.
     """
-    return damp(x, ops.sigmoid(x * (sqrt(8 / pi) + sqrt(8 / pi) * 0.044715 * (x * x))))
+    return damp(x, ops.sigmoid(_gelu_logit(x)[0]))
 
 
 @activation
