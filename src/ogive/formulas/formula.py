@@ -8,7 +8,7 @@ import math
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, Self, TypeAlias, TypeVar
 
 from ogive import frameworks
 from ogive.formulas import parameters
@@ -23,6 +23,9 @@ from ogive.graph.walk import Listing, digest, flatten, substitute, unflatten
 Real: TypeAlias = Any  # a number, an array of any library, or a symbol
 Domains: TypeAlias = Mapping[str, tuple[float, float]]
 P = ParamSpec("P")
+T = TypeVar("T")
+
+_by_handle: dict[str, Formula[...]] = {}
 
 
 class Formula(Generic[P]):
@@ -64,6 +67,9 @@ class Formula(Generic[P]):
         graph = self._graph(parameters.all_of(self.defaults))
         self.key = digest((name, self.defaults, flatten([graph])))
         self._family = Family(self.key, self._program)
+        # A key is the same for equal arithmetic, and a handle only for equal formulas.
+        self._handle = digest((self.key, self.learned, self.domains, self.moment_domains))
+        _by_handle.setdefault(self._handle, self)
 
     if TYPE_CHECKING:
 
@@ -91,7 +97,7 @@ class Formula(Generic[P]):
         _, switches = kinks.split_at_kinks(self.inline(x, symbols), x, lambda j: hole(str(j)) > 0)
         lines = [kinks.line(switch, x) for switch in switches if kinks.is_affine(switch, x)]
         roots = program(count, [0 - offset / rate for offset, rate in lines])
-        found = frameworks.adapter_for(()).run(roots, [0.0, *map(float, values)])
+        found = frameworks.numpy_adapter.run(roots, [0.0, *map(float, values)])
         return tuple(sorted({root for root in found if math.isfinite(root)}))
 
     def inline(self, x: Node, params: Symbols) -> Node:
@@ -109,10 +115,15 @@ class Formula(Generic[P]):
         return f"<formula {self.name}{self.__signature__}>"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Formula) and self._identity() == other._identity()
+        return isinstance(other, Formula) and self._handle == other._handle
 
     def __hash__(self) -> int:
         return hash(self.key)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TypeError(
+            f"torch.jit.script cannot compile {self.name}. Use torch.export or torch.jit.trace."
+        )
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -126,9 +137,6 @@ class Formula(Generic[P]):
         names = ("learned", "domains", "moment_domains")
         settings = {name: getattr(self, name) for name in names} | {"doc": self.__doc__}
         return _restore, (self.name, graphs, dict(self.defaults), settings)
-
-    def _identity(self) -> tuple[object, ...]:
-        return self.key, self.learned, self.domains, self.moment_domains
 
     def _graph(self, variant: Variant) -> Node:
         if variant not in self._graphs:
@@ -147,7 +155,24 @@ class Formula(Generic[P]):
         return named | params
 
 
-@functools.cache
+def per_formula(build: Callable[..., T]) -> Callable[..., T]:
+    """Cache `build(f, *constants)`, in a way that also works inside torch.compile."""
+
+    @functools.cache
+    def cached(handle: str, *constants: Any) -> T:
+        return build(_by_handle[handle], *constants)
+
+    def look_up(handle: str, *constants: Any) -> T:  # the compiler passes on only plain functions
+        return cached(handle, *constants)
+
+    @functools.wraps(build)
+    def wrapper(f: Formula[...], *constants: Any) -> T:
+        return frameworks.untraced(look_up, f._handle, *constants)
+
+    return wrapper
+
+
+@per_formula
 def _derivative(f: Formula[P], wrt: str) -> Formula[P]:
     coefficient = re.fullmatch(r"(\w+)\[(\d+)\]", wrt)
     name = coefficient[1] if coefficient else wrt

@@ -44,7 +44,7 @@ class GatedUnit:
             axis, value = value, None
         if value is None:
             return self._call_packed(x, axis, (variant, gate_first), values)
-        if hasattr(x, "dtype") and getattr(value, "dtype", x.dtype) != x.dtype:
+        if hasattr(x, "dtype") and getattr(value, "dtype", x.dtype) is not x.dtype:
             x = frameworks.adapter_for((x,)).promote(x, value)
         return frameworks.call(self._separate, variant, (x, value, *values))[0]
 
@@ -71,6 +71,10 @@ class GatedUnit:
                 f"{self.name} splits axis {axis} in two, but its length is {x.shape[axis]}. Choose "
                 "an axis of even length, or pass the gate and the value as two arrays."
             )
+        if adapter.is_exporting():  # standard operators do better on two arrays than on rows
+            first, second = x.chunk(2, axis)
+            pair = (first, second) if variant[1] else (second, first)
+            return frameworks.call(self._separate, variant[0], (*pair, *values))[0]
         # Rows of two, so that the gradient is written straight into one packed array.
         halves = x.reshape((*x.shape[:axis], 2, x.shape[axis] // 2, *x.shape[axis + 1 :]))
         beside = [

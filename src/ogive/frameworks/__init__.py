@@ -1,22 +1,24 @@
 """One adapter for each array library, found from an array's type without importing any library.
 
 An adapter has `call(family, variant, values)`, for arrays and Python numbers, and the helpers
-`asarray`, `moveaxis`, `promote` and `is_concrete`.
+`asarray`, `moveaxis`, `promote`, `is_concrete` and `is_exporting`.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from numpy import ndarray
 
+from ogive.frameworks import numpy as numpy_adapter
 from ogive.frameworks import symbols
 from ogive.graph.node import Node
 from ogive.graph.program import Family
 
+T = TypeVar("T")
 _NUMPY_TYPES = (ndarray, float, int)
 
 
@@ -29,12 +31,12 @@ def adapter_for(values: Sequence[Any]) -> ModuleType:
     """The adapter for the first framework array among `values`, or else NumPy's."""
     # Dynamo traces this function. It follows import statements, but not importlib.
     for value in values:
+        if type(value) in _NUMPY_TYPES:
+            continue
         if hasattr(value, "__torch_function__"):
             import ogive.frameworks.torch as torch_adapter
 
             return torch_adapter
-        if type(value) in _NUMPY_TYPES:
-            continue
         if type(value) is Node:
             return symbols
         jax = sys.modules.get("jax")
@@ -42,6 +44,21 @@ def adapter_for(values: Sequence[Any]) -> ModuleType:
             import ogive.frameworks.jax as jax_adapter
 
             return jax_adapter
-    import ogive.frameworks.numpy as numpy_adapter
+    if _is_compiling():
+        import ogive.frameworks.torch.dynamo as dynamo
 
+        return dynamo
     return numpy_adapter
+
+
+def untraced(function: Callable[..., T], *constants: Hashable) -> T:
+    """`function(*constants)`. torch.compile calls it while compiling, and does not look inside."""
+    if _is_compiling():
+        import ogive.frameworks.torch.dynamo as dynamo
+
+        return dynamo.constant(function, *constants)
+    return function(*constants)
+
+
+def _is_compiling() -> bool:
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()

@@ -27,6 +27,10 @@ def is_concrete(value: Any) -> bool:
     return True
 
 
+def is_exporting() -> bool:
+    return False
+
+
 def call(family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[Any]:
     program, first = family.program(variant), values[0]
     if type(first) is np.ndarray and first.ndim:
@@ -34,7 +38,7 @@ def call(family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[A
             return _call(program, *map(_signature, values))(values)
         except _NotReady:
             pass
-    return _run_any(program, values)
+    return run(program, values)
 
 
 class _NotReady(Exception):
@@ -49,7 +53,8 @@ def _signature(value: Any) -> Any:
     raise _NotReady
 
 
-def _run_any(program: Program, values: Sequence[Any]) -> Sequence[Any]:
+def run(program: Program, values: Sequence[Any]) -> Sequence[Any]:
+    """The general way, for numbers and for anything that NumPy can make an array of."""
     ready = [float(v) if type(v) in (float, int, bool) else _as_float_array(v) for v in values]
     lead = next((value for value in ready if not isinstance(value, float)), None)
     if isinstance(ready[0], float):
@@ -93,10 +98,10 @@ class _Call:
     """A plan for arrays of these dtypes, shapes and strides, and how to make its outputs."""
 
     def __init__(self, program: Program, *signature: Any) -> None:
-        from ogive.targets.cpu import plan, runtime
+        from ogive.targets.cpu import call, runtime
 
         layouts = [NUMBER if each is None else _layout(*each) for each in signature]
-        self.plan = plan.Plan(program, layouts)
+        planned = call.Call(program, layouts)
         self.outputs = [
             (
                 out.shape,
@@ -105,17 +110,15 @@ class _Call:
                 0,
                 tuple(s * ITEM_SIZES[out.dtype] for s in out.strides),
             )
-            for out in self.plan.outputs
+            for out in planned.plan.outputs
         ]
-        self.runner = runtime.runner()
-        self.team = runtime.team_for(self.plan.cost)
+        self.run = planned.run_remembering if planned.can_remember else planned.run
+        self.team = runtime.team_for(planned.plan.cost)
 
     def __call__(self, values: Sequence[Any]) -> list[NDArray[Any]]:
-        plan = self.plan
         outputs = [np.ndarray(*output) for output in self.outputs]
         arguments = [v if type(v) is float else v.ctypes.data for v in (*values, *outputs)]
-        if self.runner(plan.code, plan.pack(*arguments), self.team):
-            raise MemoryError("no memory is left for a kernel's per-channel values")
+        self.run(arguments, self.team)
         return outputs
 
 

@@ -6,9 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from ogive.graph import ops
 from ogive.graph.derivatives import derivative, pull_back, push_forward, times, total
-from ogive.graph.node import REDUCTIONS, ZERO, Node, select, var
+from ogive.graph.node import REDUCTIONS, ZERO, Node, var
 from ogive.graph.walk import digest, flatten, ordered, unflatten
 
 FULL = -1  # an output with the shape that the inputs broadcast to
@@ -63,38 +62,10 @@ class Program:
             tangents = push_forward(self.outputs, seeds, through_rows=True)
         else:  # by partial derivatives, so that per-channel work stays per channel
             tangents = [
-                total(times(derivative(output, wrt), seed) for wrt, seed in seeds.items())
+                total(_linear_in(seed, derivative(output, wrt)) for wrt, seed in seeds.items())
                 for output in self.outputs
             ]
         return program(self.inputs + len(seeds), _zeros_for_none(tangents), self.like)
-
-    @functools.cache  # noqa: B019
-    def taylor(self, moving: tuple[bool, ...]) -> Program:
-        """(inputs, steps in the `moving` inputs) → the outputs there, to second order.
-
-        At steps of 0 it has the same values, even where a derivative is infinite.
-        """
-        moved = [var(i) for i, moves in enumerate(moving) if moves]
-        steps = {wrt: var(self.inputs + i) for i, wrt in enumerate(moved)}
-
-        def bounded(slope: Node) -> Node:
-            return select(ops.is_finite(slope), slope, 0)
-
-        def term(node: Node, order: int) -> Node | None:
-            if order == 0:
-                return bounded(node)
-            return total(
-                times(term(derivative(node, wrt), order - 1), s) for wrt, s in steps.items()
-            )
-
-        if self.has_rows:
-            first = _zeros_for_none(push_forward(self.outputs, steps, through_rows=True))
-            second = _zeros_for_none(push_forward(first, steps, through_rows=True))
-            first, second = [*map(bounded, first)], [*map(bounded, second)]
-        else:
-            first, second = (_zeros_for_none([term(o, n) for o in self.outputs]) for n in (1, 2))
-        outputs = [o + (a + b / 2) for o, a, b in zip(self.outputs, first, second, strict=True)]
-        return program(self.inputs + len(steps), outputs, self.like)
 
 
 def program(inputs: int, outputs: Sequence[Node], like: Sequence[int] | None = None) -> Program:
@@ -126,6 +97,11 @@ class Family:
     @classmethod
     def find(cls, key: str) -> Family:
         return cls._known[key]
+
+
+def _linear_in(seed: Node, slope: Node) -> Node | None:
+    # A slope that is 0 or NaN must keep its seed, or transposing the product would lose the NaN.
+    return slope * seed if slope.op == "strict" and slope.args[1] is ZERO else times(slope, seed)
 
 
 def _zeros_for_none(nodes: Sequence[Node | None]) -> list[Node]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ogive import frameworks
 from ogive.catalogue import get_formula
-from ogive.formulas import Formula, Real, parameters
+from ogive.formulas import Formula, Real, parameters, per_formula
 from ogive.formulas.parameters import Symbols, Variant
 from ogive.graph import kinks, ops
 from ogive.graph.derivatives import Z
@@ -79,7 +79,7 @@ def _undefined(f: Formula[...], params: Symbols) -> Node:
     return functools.reduce(Node.__or__, cases)
 
 
-@functools.cache
+@per_formula
 def _moments_family(f: Formula[...]) -> Family:
     def build(variant: Variant) -> Program:
         symbols, count = parameters.symbols(f.name, f.defaults, variant, first=2)
@@ -88,7 +88,7 @@ def _moments_family(f: Formula[...]) -> Family:
     return Family(f"moments:{f.key}", build)
 
 
-@functools.cache
+@per_formula
 def _undefined_family(f: Formula[...]) -> Family | None:
     """Programs that give 1 where f is undefined somewhere, or None if it never is."""
 

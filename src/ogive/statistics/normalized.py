@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
 from ogive.catalogue import get_formula
-from ogive.formulas import Formula, Real
+from ogive.formulas import Formula, Real, per_formula
 from ogive.graph import ops
 from ogive.graph.node import Node
 from ogive.statistics.moments import moment_graphs, require_defined
@@ -65,6 +64,6 @@ class _Normalized(Formula[...]):
         return _normalized, self._recipe
 
 
-@functools.cache
+@per_formula
 def _normalized(f: Formula[...], min_std: float, norm_grad_block: bool) -> Formula[...]:
     return _Normalized(f, min_std, norm_grad_block)

@@ -10,20 +10,22 @@ from typing import Any
 import numpy as np
 
 from ogive.graph.node import Node
-from ogive.graph.program import Program, Shape
+from ogive.graph.program import FULL, ROW, Program, Shape
 from ogive.lowering.passes import Dialect, lower
 from ogive.targets.evaluator import Evaluator, LoopBody
 from ogive.targets.geometry import broadcast_error
 
 Array = Any
+Step = Callable[[list[Array]], Any]
 
-# The rest is built from these. Libraries' own tanh, erfc and so on are not all accurate enough.
-EAGER = Dialect(frozenset({"exp", "expm1", "log", "log1p", "sin", "cos", "pow", "top"}))
-# Converters turn expm1 and log1p into exp and log, and have no loops.
-PORTABLE = Dialect(EAGER.native - {"expm1", "log1p"}, adaptive=False)
+# The rest is built from these. Libraries' own log1p, tanh and so on are not all accurate enough.
+EAGER = Dialect(frozenset({"exp", "expm1", "log", "sin", "cos", "pow", "top"}))
+# Converters turn expm1 into exp − 1, and have no loops.
+PORTABLE = Dialect(EAGER.native - {"expm1"}, adaptive=False)
 
+_ARITHMETIC = ("add", "sub", "mul", "lt", "le", "eq")
 _OPERATORS: dict[str, Callable[..., Array]] = {
-    name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "eq")
+    name: getattr(operator, name) for name in (*_ARITHMETIC, "neg")
 } | {"div": operator.truediv, "and": operator.and_, "or": operator.or_, "not": operator.invert}
 
 
@@ -56,15 +58,18 @@ class Namespace:
     def positions(self, length: int, dtype: Any) -> Array:
         return self.xp.arange(length, dtype=dtype)
 
-    def ranks(self, x: Array) -> Array:
-        """Each entry's place in its row, from the largest down and the first on a tie."""
-        return self.xp.argsort(self.xp.argsort(-x, axis=-1, stable=True), axis=-1)
+    def sort(self, x: Array) -> Array:
+        return self.xp.sort(x, axis=-1)
 
-    def while_loop(self, loop: LoopBody, state: list[Array]) -> Sequence[Array]:
-        for _ in range(loop.limit):
-            if self.dialect.adaptive and not loop.test(state).any():
+    def takes_number(self, value: float) -> bool:
+        """Whether arithmetic may take this constant as a Python number, in place of an array."""
+        return True
+
+    def while_loop(self, test: Step, step: Step, state: list[Array], limit: int) -> list[Array]:
+        for _ in range(limit):
+            if self.dialect.adaptive and not test(state).any():
                 break
-            state = loop.step(state)
+            state = step(state)
         return state
 
 
@@ -75,21 +80,20 @@ def evaluate(program: Program, arrays: Sequence[Any], namespace: Namespace) -> l
     full = namespace.broadcast_shapes(*shapes)
     wide = arrays[0].dtype == xp.float64 or (program.has_rows and is_long(full[-1]))
     dtype = xp.float64 if wide else xp.float32
-    stages = lower(program, 64 if wide else 32, namespace.dialect, namespace.dialect)
+    stages = lower(program, 64 if wide else 32, namespace.dialect)
 
     per_channel = []
     if stages.precise:  # quadrature takes place along a new last axis
         shape = namespace.broadcast_shapes(*(shapes[i] for i in stages.precise_inputs))
         inputs = [a if isinstance(a, float) else a[..., None] for a in arrays]
         evaluator = _Arrays(namespace.for_float64(), xp.float64, inputs, (*shape, 1))
-        results = evaluator.values(stages.precise)
-        per_channel = [namespace.broadcast_to(result, (*shape, 1))[..., 0] for result in results]
-    results = _Arrays(namespace, dtype, [*arrays, *per_channel], full).values(stages.main)
+        per_channel = [result[..., 0] for result in evaluator.arrays(stages.precise, (*shape, 1))]
+    results = _Arrays(namespace, dtype, [*arrays, *per_channel], full).arrays(stages.main, full)
 
     outputs = []
     wanted = program.output_shapes(full, shapes)
     for result, shape, like in zip(results, wanted, program.like, strict=True):
-        summed = _sum_to(xp, namespace.broadcast_to(result, full), shape)
+        summed = result if like == FULL else _sum_to(xp, result, shape, like == ROW)
         outputs.append(namespace.cast(summed, arrays[max(like, 0)].dtype))
     return outputs
 
@@ -99,7 +103,9 @@ def is_long(row: Any) -> bool:
     return isinstance(row, int) and row > 2**24
 
 
-def _sum_to(xp: ModuleType, array: Array, shape: Shape) -> Array:
+def _sum_to(xp: ModuleType, array: Array, shape: Shape, is_row: bool) -> Array:
+    if is_row:
+        return xp.sum(array, axis=-1, keepdims=True)
     padded = (1,) * (array.ndim - len(shape)) + tuple(shape)
     axes = tuple(i for i, size in enumerate(padded) if size != array.shape[i])
     return (xp.sum(array, axis=axes) if axes else array).reshape(shape)
@@ -111,8 +117,19 @@ class _Arrays(Evaluator):
         self.namespace, self.xp = namespace, namespace.xp
         self.dtype, self.inputs, self.shape = dtype, inputs, shape
 
-    def operation(self, node: Node, *args: Array) -> Array:
+    def array(self, value: Any) -> Array:
+        """Constants stay Python numbers for as long as they can, which keeps graphs small."""
+        return self.namespace.constant(value, self.dtype) if type(value) is float else value
+
+    def arrays(self, roots: Sequence[Node], shape: Shape) -> list[Array]:
+        return [self.namespace.broadcast_to(self.array(v), shape) for v in self.values(roots)]
+
+    def operation(self, node: Node, *operands: Any) -> Array:
         namespace, xp = self.namespace, self.xp
+        numbers = [operand for operand in operands if type(operand) is float]
+        if node.op in _ARITHMETIC and len(numbers) == 1 and namespace.takes_number(*numbers):
+            return _OPERATORS[node.op](*operands)
+        args = [self.array(operand) for operand in operands]
         match node.op:
             case "var":
                 value = self.inputs[node.payload]
@@ -120,8 +137,9 @@ class _Arrays(Evaluator):
                 return convert(value, self.dtype)
             case "const":
                 with np.errstate(over="ignore"):
-                    value = node.payload if self.dtype == xp.float64 else np.float32(node.payload)
-                return namespace.constant(float(value), self.dtype)
+                    return float(
+                        node.payload if self.dtype == xp.float64 else np.float32(node.payload)
+                    )
             case "table":
                 return namespace.constant(node.payload, self.dtype)
             case "flag":
@@ -131,13 +149,23 @@ class _Arrays(Evaluator):
             case "select":
                 return xp.where(*args)
             case "top":
-                ranks = namespace.cast(namespace.ranks(args[0]), self.dtype)
-                return namespace.cast(ranks < args[1], self.dtype)
+                return self._top(*args)
         return (_OPERATORS.get(node.op) or getattr(xp, node.op))(*args)
+
+    def _top(self, x: Array, k: Array) -> Array:
+        """1 at the k largest of a row, the first on a tie. ONNX has no stable sort to do it."""
+        namespace, xp = self.namespace, self.xp
+        among = namespace.positions(self.shape[-1], self.dtype) < k
+        least = xp.where(among, namespace.sort(-x), self.array(-np.inf))
+        cut = -xp.amax(least, axis=-1, keepdims=True)
+        above, tied = namespace.cast(x > cut, self.dtype), namespace.cast(x == cut, self.dtype)
+        room = k - xp.sum(above, axis=-1, keepdims=True)
+        return above + tied * namespace.cast(xp.cumsum(tied, axis=-1) <= room, self.dtype)
 
     def reductions(self, nodes: Sequence[Node]) -> list[Array]:
         results = []
         for node, body in zip(nodes, self.values([node.args[0] for node in nodes]), strict=True):
+            body = self.array(body)
             body = self.namespace.broadcast_to(
                 body, self.namespace.broadcast_shapes(body.shape, self.shape)
             )
@@ -149,6 +177,10 @@ class _Arrays(Evaluator):
 
     def loop(self, loop: LoopBody, start: list[Array]) -> Sequence[Array]:
         shape = (*self.shape[:-1], 1)
+
+        def whole(state: Sequence[Any]) -> list[Array]:
+            return [self.namespace.broadcast_to(self.array(value), shape) for value in state]
+
         return self.namespace.while_loop(
-            loop, [self.namespace.broadcast_to(s, shape) for s in start]
+            loop.test, lambda state: whole(loop.step(state)), whole(start), loop.limit
         )

@@ -30,6 +30,10 @@ def is_concrete(value: jax.Array) -> bool:
     )
 
 
+def is_exporting() -> bool:
+    return False
+
+
 def call(family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[jax.Array]:
     ready = [v if type(v) is float or isinstance(v, jax.Array) else _convert(v) for v in values]
     return _compiled(family.program(variant))(*ready)

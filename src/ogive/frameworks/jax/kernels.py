@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from ogive.frameworks.jax import sharded
 from ogive.graph.program import Program
 from ogive.graph.walk import digest
 from ogive.targets import geometry
@@ -17,15 +18,12 @@ from ogive.targets import geometry
 
 def is_suitable(ctx: Any, program: Program) -> bool:
     """Whether a kernel can stand in for XLA's own code."""
-    module = ctx.module_context
-    axes = module.axis_context
-    if module.lowering_parameters.for_export:  # it must run where ogive is not installed
+    if (
+        ctx.module_context.lowering_parameters.for_export
+    ):  # it must run where ogive is not installed
         return False
-    if hasattr(axes, "mesh"):  # inside shard_map, where each device has whole arrays of its own
-        alone = set(axes.manual_axes) == set(axes.mesh.axis_names)
-    else:  # XLA cannot split a foreign call among devices
-        alone = getattr(axes, "num_devices", 1) == 1
-    return alone and prod(geometry.broadcast([aval.shape for aval in ctx.avals_in])) > 0
+    # XLA cannot split a foreign call among devices.
+    return not sharded.is_shared(ctx) and all(prod(aval.shape) for aval in ctx.avals_in)
 
 
 def lower(ctx: Any, program: Program, operands: Sequence[Any]) -> Any:

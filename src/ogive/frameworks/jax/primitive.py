@@ -12,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from ogive.frameworks.batching import batched
-from ogive.frameworks.jax import kernels, namespace
+from ogive.frameworks.jax import kernels, namespace, sharded
 from ogive.graph.program import ROW, Program
 
 _primitive = Primitive("ogive")
@@ -93,11 +93,17 @@ def _batch(values: Sequence[Any], axes: Sequence[int | None], *, program: Progra
 
 
 def _lower(ctx: Any, *operands: Any, program: Program) -> Any:
-    return mlir.lower_fun(functools.partial(namespace.evaluate, program))(ctx, *operands)
+    if sharded.is_explicit(ctx):
+        run = sharded.on_each_shard(
+            functools.partial(_primitive.bind, program=program), program, ctx
+        )
+    else:
+        run = functools.partial(namespace.evaluate, program, shared=sharded.is_shared(ctx))
+    return mlir.lower_fun(run)(ctx, *operands)
 
 
 def _lower_on_cpu(ctx: Any, *operands: Any, program: Program) -> Any:
-    if not kernels.is_suitable(ctx, program):
+    if sharded.is_explicit(ctx) or not kernels.is_suitable(ctx, program):
         return _lower(ctx, *operands, program=program)
     return kernels.lower(ctx, program, operands)
 

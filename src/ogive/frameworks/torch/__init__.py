@@ -10,12 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
 
 from ogive.frameworks.errors import mixed_libraries, unsupported_dtype
-from ogive.frameworks.torch import autograd, kernels
+from ogive.frameworks.torch import autograd, fx, kernels
 from ogive.graph.program import Family, Program
 
-asarray, moveaxis = torch.as_tensor, torch.movedim
+moveaxis = torch.movedim
+
+
+def asarray(value: Any) -> Tensor:
+    if isinstance(value, Proxy):
+        raise TypeError(
+            "torch.fx.symbolic_trace knows no shapes, which a function along an axis needs. Call "
+            "it from a function that is marked with torch.fx.wrap, or use torch.export."
+        )
+    return value
 
 
 def promote(x: Tensor, other: Tensor) -> Tensor:
@@ -29,26 +39,33 @@ def is_concrete(value: Tensor) -> bool:
     return type(value) in kernels.PLAIN and value.is_cpu
 
 
+def is_exporting() -> bool:
+    """Whether programs are being recorded as standard operators."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
 def call(family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[Tensor]:
     if is_dynamo_compiling():
-        return _in_graph(family.key, variant, *values)
+        import ogive.frameworks.torch.dynamo as dynamo
+
+        return dynamo.in_graph(family.key, variant, *values)
     return run(family.program(variant), values)
 
 
-@torch.compiler.allow_in_graph
-def _in_graph(key: str, variant: Hashable, *values: Any) -> Sequence[Tensor]:
-    """`run`, as one node of Dynamo's graph. Tracing further down sees our derivative rules."""
-    return tuple(run(Family.find(key).program(variant), values))
-
-
-def run(program: Program, values: Sequence[Any]) -> Sequence[Tensor]:
+def run(program: Program, values: Sequence[Any]) -> Sequence[Any]:
     results = autograd.apply_directly(program, values)
-    return autograd.apply(program, _convert(values)) if results is None else results
+    if results is not None:
+        return results
+    if any(isinstance(value, Proxy) for value in values):
+        return fx.record(program, values)
+    return autograd.apply(program, _convert(values))
 
 
 def _convert(values: Sequence[Any]) -> list[Tensor | float]:
     """Floating-point tensors on one device, with Python floats for numbers after the first."""
-    lead = next(value for value in values if isinstance(value, Tensor))
+    lead = next((value for value in values if isinstance(value, Tensor)), None)
+    if lead is None:
+        raise mixed_libraries(values[0], "torch")
     dtype = lead.dtype if lead.is_floating_point() else torch.get_default_dtype()
     result: list[Tensor | float] = []
     for value in values:
@@ -56,9 +73,9 @@ def _convert(values: Sequence[Any]) -> list[Tensor | float]:
             result.append(float(value))
             continue
         if isinstance(value, torch.SymInt | torch.SymFloat | numbers.Real):
-            value = torch.scalar_tensor(
-                value, dtype=torch.float64 if result else dtype, device=lead.device
-            )
+            # The compiler keeps a float variable in arithmetic, but not in torch.tensor(value).
+            value = torch.ones((), dtype=torch.float64, device=lead.device) * value
+            value = value if result else value.to(dtype)
         elif isinstance(value, np.ndarray | np.generic | list | tuple):
             value = torch.tensor(np.array(value), device=lead.device)
         elif isinstance(value, complex | str | None):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
-from torch._C._functorch import is_legacy_batchedtensor
+from torch._C._functorch import TransformType, get_interpreter_stack, is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
 from ogive.frameworks import batching
@@ -35,19 +35,24 @@ def apply_directly(program: Program, values: Sequence[Any]) -> Sequence[Tensor] 
         for value in values:
             if type(value) is not float and value.requires_grad:
                 return _apply_direct(program, ready, *values)
-    return ready[0](ready[1])
+    return ready[0].infer(ready[1])
 
 
 def apply(program: Program, values: Sequence[Any]) -> Sequence[Tensor]:
     """The general way, for floating-point tensors on one device."""
     if sharded.has_dtensor(values):
         return sharded.apply(apply, program, values)
-    if torch.compiler.is_exporting() or _is_tracing():
+    if torch.compiler.is_exporting() or _is_tracing() or _is_functionalizing():
         return export.apply(program, values)
     if any(isinstance(value, Tensor) and is_legacy_batchedtensor(value) for value in values):
         # grad(is_grads_batched=True) has a vmap of its own, which knows only built-in operators.
         return namespace.evaluate(program, values)
     return _General.apply(program, None, *values)
+
+
+def _is_functionalizing() -> bool:
+    """torch.func.functionalize takes no custom autograd functions."""
+    return any(each.key() == TransformType.Functionalize for each in get_interpreter_stack() or ())
 
 
 def _save(ctx: Any, program: Program, values: Sequence[Any]) -> list[Tensor | None]:

@@ -1,8 +1,4 @@
-"""Programs as standard operators, for torch.export, ONNX and torch.jit.trace.
-
-An exported graph drops custom derivative rules, so its own operations carry ours: the value, plus
-Taylor terms in δ = x − x.detach(), which are 0 but have the right first and second derivatives.
-"""
+"""Programs as standard operators, for torch.export, ONNX and torch.jit.trace."""
 
 from __future__ import annotations
 
@@ -12,21 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ogive.frameworks import taylor
 from ogive.frameworks.torch import namespace
 from ogive.graph.program import Program
 from ogive.targets.arrays import PORTABLE
 
 
 def apply(program: Program, values: Sequence[Any]) -> Sequence[Tensor]:
-    moving = tuple(isinstance(value, Tensor) for value in values)
-    if not torch.is_grad_enabled() or torch.onnx.is_in_onnx_export():
+    # `no_grad` is no such promise: a graph that is exported under it can still be trained.
+    if torch.is_inference_mode_enabled() or torch.onnx.is_in_onnx_export():
         return namespace.evaluate(program, values, PORTABLE)
-    fixed = [
-        value.detach() if moves else value for value, moves in zip(values, moving, strict=True)
-    ]
+    fixed = [value.detach() if isinstance(value, Tensor) else value for value in values]
     steps = [
-        torch.where(still.isfinite(), value - still, 0)
-        for value, still, moves in zip(values, fixed, moving, strict=True)
-        if moves
+        value - torch.nan_to_num(still, 0.0, 0.0, 0.0)
+        for value, still in zip(values, fixed, strict=True)
+        if isinstance(value, Tensor)
     ]
-    return namespace.evaluate(program.taylor(moving), fixed + steps, PORTABLE)
+    moving = tuple(isinstance(value, Tensor) for value in values)
+    largest = torch.finfo(torch.promote_types(values[0].dtype, torch.float32)).max
+    return namespace.evaluate(taylor.with_steps(program, moving, largest), fixed + steps, PORTABLE)

@@ -14,7 +14,10 @@ from ogive.targets import geometry
 
 _library = torch.library.Library("ogive", "DEF")
 # `numbers` take the `places` among the inputs that the tensors leave open.
-_library.define("run(str program, Tensor[] tensors, float[] numbers, int[] places) -> Tensor[]")
+_library.define(
+    "run(str program, Tensor[] tensors, float[] numbers, int[] places) -> Tensor[]",
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+)
 
 
 def run(program: Program, values: Sequence[Any]) -> Sequence[Tensor]:
@@ -30,7 +33,9 @@ def _merge(tensors: list[Tensor], numbers: list[float], places: list[int]) -> li
     return values
 
 
-def _compute(key: str, *inputs: Any) -> list[Tensor]:
+def _compute(key: str, tensors: list[Tensor], *numbers: Any) -> list[Tensor]:
+    # A subclass that has come this far is an ordinary tensor underneath.
+    inputs = [t if type(t) in kernels.PLAIN else t.as_subclass(Tensor) for t in tensors], *numbers
     program, values = find(key), _merge(*inputs)
     if ready := kernels.prepare(program, values):
         return list(ready[0](ready[1]))

@@ -1,0 +1,68 @@
+"""Several devices. Where types say how arrays are sharded, each device runs on its own shard."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+from ogive.graph.program import Program
+
+Function = Callable[..., Sequence[jax.Array]]
+
+
+def is_shared(ctx: Any) -> bool:
+    """Whether the compiler may split the operation that is being lowered among devices."""
+    axes = ctx.module_context.axis_context
+    if hasattr(axes, "mesh"):  # inside shard_map, where each device has whole arrays of its own
+        return set(axes.manual_axes) != set(axes.mesh.axis_names)
+    return getattr(axes, "num_devices", 1) > 1
+
+
+def is_explicit(ctx: Any) -> bool:
+    return any(aval.sharding.mesh.explicit_axes for aval in ctx.avals_in)
+
+
+def on_each_shard(run: Function, program: Program, ctx: Any) -> Function:
+    """`run`, which takes whole arrays, for the explicitly sharded ones that `ctx` describes."""
+    mesh = next(a.sharding.mesh for a in ctx.avals_in if a.sharding.mesh.explicit_axes)
+    # The mesh axes that split each axis of the work, which is counted from the last.
+    splits: dict[int, Any] = {}
+    for aval in ctx.avals_in:
+        splits |= {
+            axis - aval.ndim: s for axis, s in enumerate(aval.sharding.spec) if s is not None
+        }
+    if program.has_rows:
+        splits.pop(-1, None)
+
+    def spec(aval: Any) -> PartitionSpec:
+        sizes = enumerate(aval.shape, -aval.ndim)
+        return PartitionSpec(*(None if size == 1 else splits.get(axis) for axis, size in sizes))
+
+    inputs, outputs = (tuple(map(spec, avals)) for avals in (ctx.avals_in, ctx.avals_out))
+
+    def local(*shards: jax.Array) -> tuple[jax.Array, ...]:
+        summed = ([n for n in _names(splits.values()) if n not in _names(out)] for out in outputs)
+        return tuple(map(jax.lax.psum, run(*shards), map(tuple, summed)))
+
+    mapped = jax.shard_map(
+        local,
+        mesh=mesh,
+        in_specs=inputs,
+        out_specs=outputs,
+        axis_names=set(mesh.explicit_axes),
+        check_vma=False,
+    )
+
+    def whole(*values: jax.Array) -> list[jax.Array]:
+        with jax.sharding.use_abstract_mesh(mesh):
+            results = mapped(*map(jax.sharding.reshard, values, inputs))
+            return [*map(jax.sharding.reshard, results, (a.sharding.spec for a in ctx.avals_out))]
+
+    return whole
+
+
+def _names(splits: Any) -> list[str]:
+    return jax.tree.leaves(list(splits))

@@ -1,0 +1,70 @@
+"""What torch.compile records in place of our Python. Only a compilation imports this module,
+because its decorators load the compiler, which takes seconds.
+
+It is also the adapter for Python numbers and NumPy arrays inside a compiled function.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
+
+from ogive.frameworks import numpy as numpy_adapter
+from ogive.frameworks.torch import run
+from ogive.graph.program import Family
+
+asarray, moveaxis, promote = np.asarray, np.moveaxis, numpy_adapter.promote
+_NUMBERS = (int, float)
+
+
+def is_concrete(value: Any) -> bool:
+    return isinstance(value, _NUMBERS) and has_static_value(value)
+
+
+def is_exporting() -> bool:
+    return False
+
+
+def call(family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[Any]:
+    if not any(isinstance(value, np.ndarray) for value in values):
+        return [float(y) for y in _on_numbers(family.key, variant, *_fixed(values)).split()]
+    tensors = [torch.from_numpy(v) if isinstance(v, np.ndarray) else v for v in values]
+    return [result.numpy() for result in in_graph(family.key, variant, *tensors)]
+
+
+@torch.compiler.allow_in_graph
+def in_graph(key: str, variant: Hashable, *values: Any) -> Sequence[Tensor]:
+    """`run`, as one node of Dynamo's graph. Tracing further down sees our derivative rules."""
+    return tuple(run(Family.find(key).program(variant), values))
+
+
+class _Results:
+    """Holds the results of `constant`. Dynamo can guard an object only if it has such a home."""
+
+
+def constant(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, computed while compiling."""
+    return getattr(_Results, _store(function, *_fixed(arguments)))
+
+
+def _fixed(values: Sequence[Any]) -> list[Any]:
+    """Numbers as constants: if one changes, the caller is compiled again."""
+    return [guard_scalar(value) if isinstance(value, _NUMBERS) else value for value in values]
+
+
+@torch.compiler.assume_constant_result
+def _store(function: Callable[..., Any], *arguments: Any) -> str:
+    result = function(*arguments)
+    setattr(_Results, name := f"object_{id(result)}", result)
+    return name
+
+
+@torch.compiler.assume_constant_result
+def _on_numbers(key: str, variant: Hashable, *values: float) -> str:
+    """As text, which Dynamo takes for a constant, while it would try to guard a tuple."""
+    return " ".join(map(repr, numpy_adapter.call(Family.find(key), variant, values)))
