@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gallery
 
 demo: .venv/has-demo
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,9 @@ lint: .venv/has-dev
 
 bench: .venv/has-dev
 	$(BIN)/python -m benchmarks.speed
+
+gallery: .venv/has-dev
+	$(BIN)/python tools/gallery.py
 
 .PRECIOUS: .venv/has-%
 .venv/has-%: pyproject.toml

@@ -57,6 +57,7 @@ from ogive.catalogue.sigmoidal import (
 from ogive.catalogue.simplex import entmax15, log_softmax, softmax, sparsemax
 from ogive.formulas import Formula, activation
 from ogive.graph.node import TraceError
+from ogive.plotting import plot
 from ogive.statistics.gain import gain
 from ogive.statistics.moments import moments
 from ogive.statistics.normalized import normalized
@@ -102,6 +103,7 @@ __all__ = [
     "moments",
     "names",
     "normalized",
+    "plot",
     "prelu",
     "quick_gelu",
     "rational",
