@@ -1,0 +1,74 @@
+"""Run as a script by test_vector_widths.py: checks kernels built for vectors of argv[1] bits."""
+
+import sys
+
+import ml_dtypes
+import numpy as np
+from scipy import special
+
+import ogive as og
+from ogive.frameworks import numpy as adapter
+from ogive.graph.program import Family
+from ogive.targets.cpu import jit
+
+OLDER_PROCESSORS = {256: "x86-64-v3", 128: "x86-64-v2"}  # the last has no fused multiply-add
+
+
+def check_functions(dtype):
+    info = np.finfo(dtype)
+    tolerance = {"rtol": 8 * info.eps, "atol": 2 * info.smallest_subnormal}
+    edges = [0, np.inf, -np.inf, np.nan]
+    # From where e^x is subnormal to where it overflows, and logarithms of the whole range.
+    powers = np.linspace(np.log(info.smallest_subnormal) - 2, np.log(info.max) + 1, 1001)
+    for f, exact, points in [
+        (og.exp, np.exp, powers),
+        (og.math.log, np.log, np.exp(powers)),
+        (og.sin, np.sin, np.geomspace(1e-3, 1e9, 101)),
+    ]:
+        x = np.append(points, edges).astype(dtype)
+        np.testing.assert_allclose(f(x), exact(x.astype(np.float64)).astype(dtype), **tolerance)
+
+
+def check_layouts(rng):
+    x = rng.standard_normal((37, 46), np.float32)
+    for view in (x, x[:, ::2], x[::-1, ::-1], x.astype(np.float16), x.astype(ml_dtypes.bfloat16)):
+        rounded = (view.astype(np.float32) * np.float32(0.3)).astype(view.dtype)
+        got = og.prelu(view, alpha=0.3)
+        assert got.tobytes() == np.where(view > 0, view, rounded).tobytes(), view.dtype
+    for axis in (0, 1):
+        np.testing.assert_allclose(og.softmax(x, axis), special.softmax(x, axis), rtol=3e-6)
+    np.testing.assert_array_equal(og.maxout(x, 2), x.reshape(37, 23, 2).max(-1))
+    np.testing.assert_array_equal(og.k_sparse(x, 5), x * (x >= np.sort(x)[:, -5, None]))
+
+
+def check_sums(rng):
+    x = rng.integers(-4, 5, (131, 37)).astype(np.float32)
+    backward = Family("in alpha", lambda _: og.prelu._family.program(("alpha",)).vjp((False, True)))
+    for axis in (0, 1):
+        expected = np.minimum(x, 0).sum(axis, keepdims=True)
+        (got,) = adapter.call(backward, (), [x, np.ones_like(expected), np.ones_like(x)])
+        np.testing.assert_array_equal(got, expected)
+
+
+def check_quadrature():
+    """E[z Φ(z)] = 1 / (2√π)."""
+    np.testing.assert_allclose(
+        og.moments(og.gelu, np.zeros(3))[0], 0.5 / np.sqrt(np.pi), rtol=1e-10
+    )
+
+
+if __name__ == "__main__":
+    og.relu(np.ones(1))  # loads the driver, which is the same at every width
+    jit.VECTOR_BITS = int(sys.argv[1])
+    if jit.FEATURES.get("avx2"):  # then this processor also runs the older ones' instructions
+        jit._PROCESSOR = (jit._PROCESSOR[0], OLDER_PROCESSORS[jit.VECTOR_BITS], "")
+    sources, optimize = [], jit.optimized
+    jit.optimized = lambda *args: sources.append(args[0]) or optimize(*args)
+    np.seterr(all="ignore")
+    check_functions(np.float32)
+    check_functions(np.float64)
+    check_layouts(np.random.default_rng(0))
+    check_sums(np.random.default_rng(0))
+    check_quadrature()
+    assert not any("avx512." in text for text in sources)
+    print("all checks passed")
