@@ -8,11 +8,11 @@ import numpy as np
 
 import ogive
 from ogive.formulas import Formula
-from ogive.gaussian.moments import require_defined
 from ogive.layers import arguments
 from ogive.layers.arguments import Learn, Start
 from ogive.layers.spec import Spec
 from ogive.layers.storage import UNBOUNDED, Reading, on_stored_values, raw_scale
+from ogive.statistics.moments import require_defined
 
 Built = tuple[Spec, dict[str, Start]]
 

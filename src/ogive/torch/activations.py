@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ogive.formulas import Formula
 from ogive.layers import build
 from ogive.layers.arguments import Learn
-from ogive.torch.base import Device, FormulaLayer
+from ogive.torch.base import Device, FormulaLayer, is_fx_leaf, record_fx_leaf
 
 
 class Activation(FormulaLayer):
@@ -38,6 +38,8 @@ class Activation(FormulaLayer):
         super().__init__(build.activation(f, features, axis, learn, params), device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        if is_fx_leaf(self, x):
+            return record_fx_leaf(self, x)
         return self.spec.apply(x, self._arrays())
 
 
@@ -63,6 +65,8 @@ class Gated(FormulaLayer):
         super().__init__(build.gated(f, features, axis, gate_first, learn, params), device, dtype)
 
     def forward(self, x: Tensor, value: Tensor | None = None) -> Tensor:
+        if is_fx_leaf(self, x):
+            return record_fx_leaf(self, x, value)
         return self.spec.apply_gated(x, value, self._arrays())
 
 
@@ -129,6 +133,8 @@ class Normalized(FormulaLayer):
             self.register_parameter("scale", None)
 
     def forward(self, x: Tensor) -> Tensor:
+        if is_fx_leaf(self, x):
+            return record_fx_leaf(self, x)
         return self.spec.apply(x, self._arrays())
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from ogive.layers import arguments
 from ogive.layers.build import Built
@@ -53,7 +54,7 @@ class FormulaLayer(nn.Module):
             if callable(start):
                 start(tensor)
             else:
-                _copy(start, tensor)
+                copy_into(tensor, torch.tensor(start, dtype=tensor.dtype, device=tensor.device))
 
     def values_in_use(self) -> dict[str, Any]:
         """Each parameter as the activation sees it: after softplus, and inside its domain."""
@@ -66,14 +67,24 @@ class FormulaLayer(nn.Module):
         return {name: getattr(self, name) for name in self._starts}
 
 
-def _copy(values: np.ndarray, tensor: Any) -> None:
-    source = torch.tensor(values, dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
-    if hasattr(tensor, "device_mesh"):  # sharded by FSDP2: each process takes its own part
+def is_fx_leaf(layer: nn.Module, x: Any) -> bool:
+    """Whether torch.fx is tracing a model that holds `layer`. It has no shapes to look at."""
+    return isinstance(x, Proxy) and getattr(x.tracer, "root", layer) is not layer
+
+
+def record_fx_leaf(layer: nn.Module, *inputs: Any) -> Any:
+    """Record the call as one node, as torch.fx does for the layers of torch.nn."""
+    tracer = inputs[0].tracer
+    return tracer.create_proxy("call_module", tracer.path_of_module(layer), inputs, {})
+
+
+def copy_into(tensor: Any, source: Tensor) -> None:
+    """`tensor.copy_(source)`, also where FSDP2 has sharded `tensor`: a process takes its part."""
+    if hasattr(tensor, "device_mesh"):
         from torch.distributed.tensor import distribute_tensor
 
-        source = distribute_tensor(
-            source.contiguous(), tensor.device_mesh, tensor.placements, src_data_rank=None
-        )
+        whole = source.expand(tensor.shape).contiguous()
+        source = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
     tensor.copy_(source)
 
 

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from ogive import k_sparse, maxout, prelu
 from ogive.layers import plain
 from ogive.layers.arguments import integer
+from ogive.torch.base import is_fx_leaf, record_fx_leaf
 
 
 class RReLU(nn.Module):
@@ -16,6 +17,8 @@ class RReLU(nn.Module):
         self.lower, self.upper = plain.slope_range(lower, upper)
 
     def forward(self, x: Tensor) -> Tensor:
+        if is_fx_leaf(self, x):
+            return record_fx_leaf(self, x)
         if not self.training:
             return prelu(x, alpha=(self.lower + self.upper) / 2)
         slopes = torch.empty_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
@@ -34,6 +37,8 @@ class Maxout(nn.Module):
         self.axis = integer("axis", axis)
 
     def forward(self, x: Tensor) -> Tensor:
+        if is_fx_leaf(self, x):
+            return record_fx_leaf(self, x)
         return maxout(x, pieces=self.pieces, axis=self.axis)
 
     def extra_repr(self) -> str:
@@ -49,6 +54,8 @@ class KSparse(nn.Module):
         self.axis = integer("axis", axis)
 
     def forward(self, x: Tensor) -> Tensor:
+        if is_fx_leaf(self, x):
+            return record_fx_leaf(self, x)
         return k_sparse(x, k=self.k, axis=self.axis)
 
     def extra_repr(self) -> str:

@@ -22,9 +22,7 @@ def scale_prior(
     `kind="none"` gives 0.
     """
     centres = {raw: centre for raw, centre in _scales(model) if raw is not None}  # tied ones once
-    scales = [
-        (raw.to(torch.promote_types(raw.dtype, torch.float32)), c) for raw, c in centres.items()
-    ]
+    scales = ((_whole(raw), centre) for raw, centre in centres.items())
     penalty = scale_penalty(scales, strength, train_size, kind)
     return penalty if isinstance(penalty, Tensor) else torch.tensor(penalty)
 
@@ -49,3 +47,9 @@ def _scales(model: nn.Module) -> Iterator[tuple[Tensor | None, float]]:
             yield module.scale, scale_centre(module.spec)
         elif isinstance(module, _BatchNorm | nn.LayerNorm | nn.GroupNorm):
             yield module.weight, 1.0
+
+
+def _whole(raw: Any) -> Tensor:
+    """A plain tensor in at least single precision. A DTensor would spread to the user's loss."""
+    whole = raw.full_tensor() if hasattr(raw, "full_tensor") else raw
+    return whole.to(torch.promote_types(whole.dtype, torch.float32))

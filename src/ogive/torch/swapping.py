@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ogive import prelu
 from ogive.formulas import Formula
 from ogive.torch.activations import Activation, Gated
+from ogive.torch.base import is_fx_leaf, record_fx_leaf
 from ogive.torch.plain import RReLU
 
 Converter = Callable[[Any], nn.Module | None]
@@ -19,6 +20,8 @@ class InPlaceActivation(Activation):
     """What `swap` makes of a module with `inplace=True`: it writes its result over its input."""
 
     def forward(self, x: Tensor) -> Tensor:
+        if is_fx_leaf(self, x):
+            return record_fx_leaf(self, x)
         return x.copy_(super().forward(x.clone()))  # the backward pass needs the input as it was
 
 
@@ -26,6 +29,8 @@ class InPlaceRReLU(RReLU):
     """The same for `RReLU`."""
 
     def forward(self, x: Tensor) -> Tensor:
+        if is_fx_leaf(self, x):
+            return record_fx_leaf(self, x)
         return x.copy_(super().forward(x.clone()))
 
 
