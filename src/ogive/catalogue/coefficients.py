@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise, repeat, zip_longest
 
 from ogive import math
 from ogive.formulas import Real, activation
-from ogive.graph.node import TraceError, flag, number
+from ogive.graph.node import TraceError, flag
 from ogive.graph.ops import damp, rarely, stop_gradient, vanish
 
 

@@ -106,7 +106,9 @@ def _step(b: Node, s: Node) -> Moments:
 
 
 def _exp(b: Node, s: Node) -> Moments:
-    return exp(b + s * s / 2), abs(s) * exp(b + s * s) * ops.sqrt(math.exprel(-(s * s)))
+    # Adding a tiny s² to a large b would round away more than such a small std allows.
+    mean = select(abs(s) < 1, exp(b) * (1 + expm1(s * s / 2)), exp(b + s * s / 2))
+    return mean, abs(s) * exp(b + s * s) * ops.sqrt(math.exprel(-(s * s)))
 
 
 def _soft_exponential(b: Node, s: Node, alpha: Node) -> Moments:
