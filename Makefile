@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint bench gallery
+.PHONY: demo test lint bench gallery bench-training
 
 demo: .venv/has-demo
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,9 @@ bench: .venv/has-dev
 
 gallery: .venv/has-dev
 	$(BIN)/python tools/gallery.py
+
+bench-training: .venv/has-demo
+	$(BIN)/python -m benchmarks.training $(ARGS)
 
 .PRECIOUS: .venv/has-%
 .venv/has-%: pyproject.toml
