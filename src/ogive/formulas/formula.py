@@ -77,7 +77,7 @@ class Formula(Generic[P]):
 
     else:
 
-        def __call__(self, x, /, *args, **params):
+        def __call__(self, /, x, *args, **params):
             if args:
                 params = self._by_name(args, params)
             if self._has_lists:

@@ -40,7 +40,7 @@ class GatedUnit:
         `params` are f's own, and broadcast against the result.
         """
         variant, values = parameters.flatten(self.formula.defaults, params)
-        if type(value) is int and getattr(x, "ndim", 0):
+        if type(value) is int and getattr(x, "shape", None):
             axis, value = value, None
         if value is None:
             return self._call_packed(x, axis, (variant, gate_first), values)

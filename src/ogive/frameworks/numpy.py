@@ -10,7 +10,6 @@ import numpy as np
 
 from ogive.frameworks.errors import unsupported_dtype
 from ogive.graph.program import Family, Program
-from ogive.targets import arrays
 from ogive.targets.geometry import ITEM_SIZES, NUMBER, Layout
 
 if TYPE_CHECKING:
@@ -60,6 +59,8 @@ def run(program: Program, values: Sequence[Any]) -> Sequence[Any]:
     if isinstance(ready[0], float):
         ready[0] = np.asarray(ready[0], np.float64 if lead is None else lead.dtype)
     if lead is None and "expect" not in program.operations:  # not worth compiling for
+        from ogive.targets import arrays  # here, to keep `import ogive` quick
+
         with np.errstate(all="ignore"):
             results = arrays.evaluate(program, ready, arrays.Namespace())
     else:

@@ -54,7 +54,7 @@ class _Normalized(Formula[...]):
             doc=f"({f.name}(scale · x + bias) − mean) / max(std, {min_std}).",
         )
 
-    def __call__(self, x: Real, /, *args: Real, **params: Real) -> Real:
+    def __call__(self, /, x: Real, *args: Real, **params: Real) -> Real:
         f, params = self._recipe[0], self._by_name(args, params)
         if f.defaults:
             require_defined(f, {name: params[name] for name in f.defaults if name in params})

@@ -18,7 +18,10 @@ def directory() -> Path:
 
 def cached(name: str, build: Callable[[], bytes]) -> bytes:
     """What `build` returned for this name, in this process or an earlier one."""
-    path = directory() / name
+    try:
+        path = directory() / name
+    except RuntimeError:  # there is no home directory
+        return build()
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:32] == _checksum(name, stored[32:]):

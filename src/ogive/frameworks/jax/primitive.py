@@ -20,17 +20,7 @@ _primitive.multiple_results = True
 
 
 def apply(program: Program, values: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    # Under shard_map, this cast's transpose sums a shared parameter's gradient over devices.
-    axes = [_varying_axes(value) for value in values]
-    missing = [tuple(frozenset().union(*axes) - own) for own in axes]
-    values = [
-        jax.lax.pcast(v, m, to="varying") if m else v for v, m in zip(values, missing, strict=True)
-    ]
-    return _primitive.bind(*values, program=program)
-
-
-def _varying_axes(value: jax.Array) -> frozenset[str]:
-    return jax.typeof(value).manual_axis_type.varying
+    return _primitive.bind(*sharded.varying_alike(values), program=program)
 
 
 @functools.cache
@@ -50,7 +40,7 @@ def _output_types(*avals: Any, program: Program) -> list[Any]:
 
     def like_outputs(*values: jax.Array) -> list[jax.Array]:
         # JAX's own rules say how a broadcast result is sharded.
-        full = sum(
+        full: Any = sum(
             jax.lax.expand_dims(v, range(len(shape) - v.ndim)).astype(values[0].dtype)
             for v in values
         )

@@ -13,6 +13,18 @@ from ogive.graph.program import Program
 Function = Callable[..., Sequence[jax.Array]]
 
 
+def varying_alike(values: Sequence[jax.Array]) -> list[jax.Array]:
+    """Under shard_map, the values typed as varying over every mesh axis that any of them does.
+
+    The transpose of this cast sums a shared parameter's gradient over the devices.
+    """
+    axes = [jax.typeof(value).manual_axis_type.varying for value in values]
+    missing = [tuple(frozenset().union(*axes) - own) for own in axes]
+    return [
+        jax.lax.pcast(v, m, to="varying") if m else v for v, m in zip(values, missing, strict=True)
+    ]
+
+
 def is_shared(ctx: Any) -> bool:
     """Whether the compiler may split the operation that is being lowered among devices."""
     axes = ctx.module_context.axis_context

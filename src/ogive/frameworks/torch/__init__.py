@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -74,8 +74,8 @@ def _convert(values: Sequence[Any]) -> list[Tensor | float]:
             continue
         if isinstance(value, torch.SymInt | torch.SymFloat | numbers.Real):
             # The compiler keeps a float variable in arithmetic, but not in torch.tensor(value).
-            value = torch.ones((), dtype=torch.float64, device=lead.device) * value
-            value = value if result else value.to(dtype)
+            wide = torch.ones((), dtype=torch.float64, device=lead.device) * cast(float, value)
+            value = wide if result else wide.to(dtype)
         elif isinstance(value, np.ndarray | np.generic | list | tuple):
             value = torch.tensor(np.array(value), device=lead.device)
         elif isinstance(value, complex | str | None):

@@ -89,7 +89,7 @@ class _Direct(torch.autograd.Function):
 
 
 # Function.apply is a Python wrapper for torch.func, which `is_eager` has ruled out.
-_apply_direct = super(torch.autograd.Function, _Direct).apply  # type: ignore[misc]
+_apply_direct = super(torch.autograd.Function, _Direct).apply
 
 
 class _General(torch.autograd.Function):

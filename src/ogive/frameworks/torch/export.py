@@ -17,7 +17,7 @@ from ogive.targets.arrays import PORTABLE
 def apply(program: Program, values: Sequence[Any]) -> Sequence[Tensor]:
     # `no_grad` is no such promise: a graph that is exported under it can still be trained.
     if torch.is_inference_mode_enabled() or torch.onnx.is_in_onnx_export():
-        return namespace.evaluate(program, values, PORTABLE)
+        return _evaluate(program, values)
     fixed = [value.detach() if isinstance(value, Tensor) else value for value in values]
     steps = [
         value - torch.nan_to_num(still, 0.0, 0.0, 0.0)
@@ -26,4 +26,9 @@ def apply(program: Program, values: Sequence[Any]) -> Sequence[Tensor]:
     ]
     moving = tuple(isinstance(value, Tensor) for value in values)
     largest = torch.finfo(torch.promote_types(values[0].dtype, torch.float32)).max
-    return namespace.evaluate(taylor.with_steps(program, moving, largest), fixed + steps, PORTABLE)
+    return _evaluate(taylor.with_steps(program, moving, largest), fixed + steps)
+
+
+def _evaluate(program: Program, values: Sequence[Any]) -> list[Tensor]:
+    # A result may be an input itself, or a broadcast view, and the caller may change it in place.
+    return [result.clone() for result in namespace.evaluate(program, values, PORTABLE)]

@@ -35,7 +35,10 @@ def _merge(tensors: list[Tensor], numbers: list[float], places: list[int]) -> li
 
 def _compute(key: str, tensors: list[Tensor], *numbers: Any) -> list[Tensor]:
     # A subclass that has come this far is an ordinary tensor underneath.
-    inputs = [t if type(t) in kernels.PLAIN else t.as_subclass(Tensor) for t in tensors], *numbers
+    inputs: Any = (
+        [t if type(t) in kernels.PLAIN else t.as_subclass(Tensor) for t in tensors],
+        *numbers,
+    )
     program, values = find(key), _merge(*inputs)
     if ready := kernels.prepare(program, values):
         return list(ready[0](ready[1]))

@@ -53,7 +53,7 @@ def apply(
         return value.to_local(grad_placements=placements(value.shape, Partial()))
 
     def joined(shard: Tensor, shape: Sequence[int]) -> Tensor:
-        order = sorted(range(shard.ndim), key=lambda axis: -shard.stride(axis))
+        order = sorted(range(shard.ndim), key=lambda axis: -shard.stride()[axis])
         strides = torch.empty_permuted(shape, order, device="meta").stride()
         where = placements(shape, Partial())
         return DTensor.from_local(shard, mesh, where, shape=torch.Size(shape), stride=strides)
