@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
+import torch
 
 TURN = 0.003  # seconds; a quick call is repeated to fill a turn
 MIN_TURNS = 5
@@ -26,6 +27,14 @@ def settle_allocator():
     """glibc recycles blocks up to the largest yet freed, 32 MiB at most. Start there, as any long
     run does, so that a case's time does not hang on the cases before it."""
     np.empty(31 << 20, np.uint8)
+
+
+def settle_threads():
+    """Some schedulers pack a quiet process onto one core, where OpenMP's threads, which spin, wait
+    milliseconds for each other. Keep them busy until they have been spread out."""
+    x, deadline, quick = torch.ones(1 << 17), time.perf_counter() + 5, 0
+    while quick < 50 and time.perf_counter() < deadline:
+        quick = quick + 1 if wall_clock(x.neg_, 1) < 0.001 else 0
 
 
 def wall_clock(call, repeats):

@@ -42,7 +42,7 @@ class Plan(Planner):
             len(self.inputs),
             len(self.outputs),
             self.scratch_bytes,
-            runtime.driver_function("work"),
+            runtime.native_function("driver", "work"),
             runtime.MALLOC,
             runtime.FREE,
             runtime.MADVISE,

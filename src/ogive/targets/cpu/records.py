@@ -61,5 +61,29 @@ class Team(NamedTuple):
     threads: int
     grain: int  # the least cost that is worth a thread
     chunks: int  # for each thread; more let the early ones make up for the late
-    create: int = 0  # pthread_create and pthread_join, for a team that starts its own threads
-    join: int = 0
+    pool: int = 0  # the address of our own pool, which takes the place of the flags
+
+
+class Pool(NamedTuple):
+    """The functions that a pool calls, then what its threads share."""
+
+    helper: int
+    create: int
+    lock: int
+    unlock: int
+    wait: int
+    broadcast: int
+    pause: int
+    save_rounding: int
+    set_rounding: int
+    rounding: int  # room for a floating-point environment
+    mutex: int
+    condition: int
+    busy: int = 0
+    helpers: int = 0
+    round: int = 0
+    function: int = 0
+    job: int = 0
+    seats: int = 0
+    active: int = 0
+    sleepers: int = 0

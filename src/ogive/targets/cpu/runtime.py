@@ -8,11 +8,12 @@ import os
 import struct
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from ogive.targets.cpu import jit
-from ogive.targets.cpu.records import Team
+from ogive.targets.cpu.records import Pool, Team
 
 _LIBC = ctypes.CDLL(None if os.name == "posix" else "ucrtbase")
 
@@ -26,21 +27,22 @@ MADVISE = address_of(_LIBC.madvise) if sys.platform == "linux" else 0
 
 
 @functools.cache
-def driver_function(name: str) -> int:
+def native_function(module: str, name: str) -> int:
     def source() -> tuple[str, str]:
-        from ogive.targets.cpu import driver  # loads Numba
+        from ogive.targets.cpu.native import machine  # loads Numba
 
-        return driver.llvm_source(getattr(driver, name))
+        return machine.llvm_source(getattr(import_module(f"{machine.__package__}.{module}"), name))
 
-    files = (Path(__file__).with_name(file) for file in ("driver.py", "records.py"))
-    return jit.load(name + "".join(file.read_text(encoding="utf-8") for file in files), source)
+    files = ("records.py", "native/machine.py", f"native/{module}.py")
+    texts = (Path(__file__).parent.joinpath(file).read_text(encoding="utf-8") for file in files)
+    return jit.load(name + "".join(texts), source)
 
 
 @functools.cache
 def runner() -> Callable[[bytes, bytes, bytes], int]:
     """The driver's `run`, which releases the GIL."""
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_char_p] * 3)
-    return signature(driver_function("run"))
+    return signature(native_function("driver", "run"))
 
 
 def pack(*words: int) -> bytes:
@@ -55,7 +57,7 @@ def thread_limit() -> int:
 
 
 SERIAL = pack(*Team(start=0, threads=1, grain=1, chunks=1))
-OWN_GRAIN = 600_000  # starting a thread takes tens of microseconds
+OWN_GRAIN = 300_000  # waking a thread takes some microseconds
 
 
 def team_for(cost: int) -> bytes:
@@ -66,8 +68,31 @@ def team_for(cost: int) -> bytes:
 def own_team(threads: int) -> bytes:
     if threads == 1 or os.name != "posix":
         return SERIAL
-    create, join = address_of(_LIBC.pthread_create), address_of(_LIBC.pthread_join)
-    return pack(*Team(driver_function("own_team"), threads, OWN_GRAIN, 8, create, join))
+    return pack(*Team(native_function("pool", "share"), threads, OWN_GRAIN, 8, _pool()))
+
+
+@functools.cache
+def _pool() -> int:
+    """The address of the process's pool. It is never freed, as its threads never end."""
+    names = [
+        f"pthread_{n}"
+        for n in ("create", "mutex_lock", "mutex_unlock", "cond_wait", "cond_broadcast")
+    ]
+    functions = [
+        address_of(getattr(_LIBC, n)) for n in (*names, "sched_yield", "fegetenv", "fesetenv")
+    ]
+    address = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(MALLOC)(1024)
+    objects = [address + 256, address + 512, address + 768]
+    pool = Pool(native_function("pool", "helper"), *functions, *objects)
+
+    def reset() -> None:
+        ctypes.memmove(address, pack(*pool), 8 * len(pool))
+        _LIBC.pthread_mutex_init(ctypes.c_void_p(pool.mutex), None)
+        _LIBC.pthread_cond_init(ctypes.c_void_p(pool.condition), None)
+
+    reset()
+    os.register_at_fork(after_in_child=reset)  # a child has none of the threads
+    return address
 
 
 def openmp_team(parallel: int, threads: int) -> bytes:

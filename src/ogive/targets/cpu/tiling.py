@@ -71,7 +71,7 @@ def tile_elementwise(work: Work, totals_bytes: int) -> Tiling:
         tiling = replace(tiling, groups=ceil(columns.size / width))
     # Each part's totals are cleared and added up by one thread, so they must stay a small share.
     return replace(
-        tiling, most_parts=max(1, min(_MAX_SUMMING_PARTS, prod(full) // (4 * totals_bytes)))
+        tiling, most_parts=max(1, min(_MAX_SUMMING_PARTS, prod(full) // (16 * totals_bytes)))
     )
 
 

@@ -1,0 +1,122 @@
+"""Runs a plan: its stages, their tiles, and the totals of their sums."""
+
+from __future__ import annotations
+
+from ogive.targets.cpu import records
+from ogive.targets.cpu.native.machine import (
+    atomic_add,
+    call,
+    doubles,
+    offsets,
+    on_stack,
+    words,
+)
+from ogive.targets.planner import Place
+
+HEADER, STAGE = offsets(records.Header), offsets(records.Stage)
+SLOT, TEAM = offsets(records.Slot), offsets(records.Team)
+POINTER, VALUE = int(Place.POINTER), int(Place.VALUE)
+
+# A job is one stage under way. It lies at the start of the call's own memory, before the scratch.
+JOB_STAGE, JOB_ARGUMENTS, JOB_CHUNKS, JOB_NEXT = range(4)
+JOB_BYTES = 64
+PAGE = 4096
+MADV_HUGEPAGE = 14
+
+
+def run(plan: int, arguments: int, team_address: int) -> int:
+    """Run every stage of a plan. Returns 1 if memory ran out."""
+    header, team = words(plan), words(team_address)
+    memory = call(header[HEADER.malloc], header[HEADER.scratch_bytes] + 2 * JOB_BYTES, 0, 0, 0)
+    if memory == 0:
+        return 1
+    job_address = (memory + JOB_BYTES - 1) & -JOB_BYTES
+    job = words(job_address)
+    job[JOB_ARGUMENTS] = arguments
+    address = plan + 8 * len(HEADER)
+    for _ in range(header[HEADER.stages]):
+        stage = words(address)
+        outer = stage[STAGE.outer_loops]
+        for k in range(stage[STAGE.operands]):
+            slot = words(address + 8 * (len(STAGE) + outer + k * (len(SLOT) + outer)))
+            if slot[SLOT.fresh_bytes] and header[HEADER.madvise]:
+                # With huge pages, writing to new memory takes 512 times fewer page faults.
+                first = (words(arguments)[slot[SLOT.position]] + PAGE - 1) & -PAGE
+                call(
+                    header[HEADER.madvise],
+                    first,
+                    slot[SLOT.fresh_bytes] - 2 * PAGE,
+                    MADV_HUGEPAGE,
+                    0,
+                )
+
+        parts, size = stage[STAGE.parts], stage[STAGE.totals_size]
+        totals = doubles(job_address + JOB_BYTES + stage[STAGE.totals_offset])
+        for i in range(parts * size):
+            totals[i] = 0.0
+
+        tasks = parts * stage[STAGE.groups]
+        threads = min(team[TEAM.threads], tasks, stage[STAGE.cost] // team[TEAM.grain])
+        job[JOB_STAGE], job[JOB_NEXT] = address, 0
+        job[JOB_CHUNKS] = min(threads * team[TEAM.chunks], tasks) if threads > 1 else 1
+        if threads > 1:
+            # OpenMP ends the threads that a smaller team leaves out, so it always gets them all.
+            members = threads if team[TEAM.pool] else team[TEAM.threads]
+            call(team[TEAM.start], header[HEADER.work], job_address, members, team[TEAM.pool])
+        else:
+            call(header[HEADER.work], job_address, 0, 0, 0)
+
+        for part in range(1, parts if size else 0):
+            for i in range(size):
+                totals[i] += totals[part * size + i]
+        address += 8 * stage[STAGE.length]
+    call(header[HEADER.free], memory, 0, 0, 0)
+    return 0
+
+
+def work(job_address: int) -> int:
+    """What each thread does: take chunks of tasks until none is left."""
+    job = words(job_address)
+    stage, arguments = words(job[JOB_STAGE]), job[JOB_ARGUMENTS]
+    count, outer = stage[STAGE.operands], stage[STAGE.outer_loops]
+    rows, tile_rows = stage[STAGE.rows], stage[STAGE.tile_rows]
+    columns, tile_columns = stage[STAGE.columns], stage[STAGE.tile_columns]
+    tiles, parts, groups = stage[STAGE.tiles], stage[STAGE.parts], stage[STAGE.groups]
+    slots = job[JOB_STAGE] + 8 * (len(STAGE) + outer)
+    tiles_in_rows = (rows + tile_rows - 1) // tile_rows
+    tiles_across = (columns + tile_columns - 1) // tile_columns // groups
+    table_address = on_stack(3 * count)
+    table = words(table_address)
+
+    task = last = 0
+    while True:
+        if task == last:
+            chunk = atomic_add(job_address + 8 * JOB_NEXT, 1)
+            if chunk >= job[JOB_CHUNKS]:
+                return 0
+            task = parts * groups * chunk // job[JOB_CHUNKS]
+            last = parts * groups * (chunk + 1) // job[JOB_CHUNKS]
+        part = task // groups
+        for tile in range(tiles * part // parts, tiles * (part + 1) // parts):
+            column = (task % groups + tile % tiles_across) * tile_columns
+            row = tile // tiles_across % tiles_in_rows * tile_rows
+            for k in range(count):
+                slot = words(slots + 8 * k * (len(SLOT) + outer))
+                if slot[SLOT.place] == POINTER:
+                    address = words(arguments)[slot[SLOT.position]]
+                elif slot[SLOT.place] == VALUE:
+                    address = arguments + 8 * slot[SLOT.position]
+                else:
+                    address = job_address + JOB_BYTES + slot[SLOT.position]
+                address += slot[SLOT.offset]
+                rest = tile // tiles_across // tiles_in_rows
+                for level in range(outer):  # innermost first
+                    size = stage[len(STAGE) + level]
+                    address += rest % size * slot[len(SLOT) + level]
+                    rest //= size
+                address += part * slot[SLOT.part_stride] + row * slot[SLOT.row_stride]
+                table[3 * k] = address + column * slot[SLOT.column_stride]
+                table[3 * k + 1], table[3 * k + 2] = slot[SLOT.row_stride], slot[SLOT.column_stride]
+            height, width = min(tile_rows, rows - row), min(tile_columns, columns - column)
+            call(stage[STAGE.kernel], table_address, height, width, 0)
+        task += 1
