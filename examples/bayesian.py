@@ -17,7 +17,7 @@ from sklearn.model_selection import train_test_split
 from ogive.flax import MLP, scale_prior
 
 BATCH, ADAM_STEPS = 64, 2000
-STEP_SIZE, THINNING, BURN_IN, SAMPLES = 1e-3, 100, 20, 80
+STEP_SIZE, THINNING, BURN_IN, SAMPLES = 1e-4, 100, 20, 80
 
 images, labels = load_digits(return_X_y=True)
 x, x_test, y, y_test = train_test_split(images, labels, stratify=labels, random_state=0)

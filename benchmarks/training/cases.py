@@ -17,7 +17,7 @@ def resnet(batch: int, steps: int, rate: float) -> Case:
         "BatchNorm": normalized,
         "GroupNorm": normalized,
         "SELU": [rival("selu", "orthogonal", rate), rival("selu", "zero branch", rate)],
-        "ogive": [Start({}, 1e-2)],
+        "ogive": [Start({"f": "relu"}, 1e-2), Start({"f": "relu", "centre": True}, 1e-2)],
     }
     return Case(f"ResNet, batch {batch}", "resnet", {}, batch, steps, starts)
 
@@ -45,6 +45,3 @@ CASES = {
     "mlp-100": mlp(depth=100, width=128, batch=128, steps=800, starts=DEEP),
     "mlp-1000": mlp(depth=1000, width=64, batch=64, steps=500, starts=DEEPEST),
 }
-
-# The choice of defaults, and the range of good rates: one seed at every rate, on a smaller stack.
-SWEEP = mlp(depth=100, width=64, batch=64, steps=500, starts={})

@@ -29,8 +29,7 @@ class Data(NamedTuple):
 @functools.cache
 def load(folder: Path) -> Data:
     """The three splits, standardized with the training images' mean and standard deviation."""
-    images, labels = _read_split(folder, "train")
-    test_images, test_labels = _read_split(folder, "t10k")
+    (images, labels), (test_images, test_labels) = read(folder)
     cut = len(labels) - math.ceil(len(labels) * VALIDATION_SHARE)
     mean, std = images[:cut].mean(), images[:cut].std()
     images, test_images = (images - mean) / std, (test_images - mean) / std
@@ -39,6 +38,11 @@ def load(folder: Path) -> Data:
         Split(images[cut:], labels[cut:]),
         Split(test_images, test_labels),
     )
+
+
+def read(folder: Path) -> tuple[Split, Split]:
+    """The training and test sets as they are stored."""
+    return _read_split(folder, "train"), _read_split(folder, "t10k")
 
 
 def _read_split(folder: Path, prefix: str) -> Split:

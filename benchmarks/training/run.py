@@ -46,6 +46,14 @@ class Store:
     data_folder: Path
     results_folder: Path
 
+    @classmethod
+    def for_data(cls, data_folder: Path, results_root: Path) -> "Store":
+        """Checks the data, and keeps its results apart from those on any other."""
+        fingerprint = hashlib.sha256()
+        for images, labels in data.read(data_folder):
+            fingerprint.update(images.numpy().tobytes() + labels.numpy().tobytes())
+        return cls(data_folder, results_root / fingerprint.hexdigest()[:8])
+
     def result(self, run: Run) -> Result:
         settings = dataclasses.asdict(run)
         key = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
@@ -58,6 +66,11 @@ class Store:
             draft.write_text(json.dumps({"run": settings, "result": result._asdict()}))
             draft.replace(path)
         return Result(**json.loads(path.read_text())["result"])
+
+
+def use_one_thread() -> None:
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # or vanishing gradients would slow the deep rivals' runs
 
 
 def train(run: Run, splits: data.Data) -> Result:

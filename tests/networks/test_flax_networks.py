@@ -13,20 +13,26 @@ def as_tensor(array):
     return torch.tensor(np.asarray(array))
 
 
-@pytest.mark.parametrize("rank", [1, 2, 3])
-def test_unit_conv_is_a_convolution_with_unit_filters(rank):
-    layer = getattr(of, f"UnitConv{rank}d")(4, 6, 3, feature_group_count=2, rngs=nnx.Rngs(0))
+def test_each_group_starts_orthogonal():
+    layer = of.UnitConv2d(4, 6, 3, feature_group_count=2, init_norm=2, rngs=nnx.Rngs(0))
     assert layer.bias is None
     for group in np.split(np.asarray(layer.kernel[...]).reshape(-1, 6), 2, axis=1):
-        np.testing.assert_allclose(group.T @ group, np.eye(3), atol=1e-5)
+        np.testing.assert_allclose(group.T @ group, 4 * np.eye(3), atol=1e-5)
 
+
+@pytest.mark.parametrize(("rank", "centre"), [(1, False), (2, True), (3, False)])
+def test_unit_conv_is_a_convolution_with_unit_filters(rank, centre):
     random = np.random.default_rng(0)
-    kernel = random.normal(size=layer.kernel.shape).astype(np.float32)
+    kernel = random.normal(size=(*[3] * rank, 4, 6)).astype(np.float32)
     x = random.normal(size=(2, *[4] * rank, 4)).astype(np.float32)
-    layer.kernel[...] = jnp.asarray(kernel)
-    plain = nnx.Conv(4, 6, (3,) * rank, feature_group_count=2, use_bias=False, rngs=nnx.Rngs(0))
-    plain.kernel[...] = jnp.asarray(kernel / np.linalg.norm(kernel.reshape(-1, 6), axis=0))
-    np.testing.assert_allclose(layer(x), plain(x), atol=1e-5)
+    unit = kernel.reshape(-1, 6) - centre * kernel.reshape(-1, 6).mean(axis=0)
+    unit = (unit / np.linalg.norm(unit, axis=0)).reshape(kernel.shape)
+
+    options = {"use_bias": False, "rngs": nnx.Rngs(0)}
+    conv = getattr(of, f"UnitConv{rank}d")
+    ours = conv(4, 6, 3, centre=centre, kernel_init=lambda *_: jnp.asarray(kernel), **options)
+    plain = nnx.Conv(4, 6, (3,) * rank, kernel_init=lambda *_: jnp.asarray(unit), **options)
+    np.testing.assert_allclose(ours(x), plain(x), atol=1e-5)
 
 
 def test_mlp_agrees_with_torchs_in_value_and_gradient():

@@ -42,6 +42,13 @@ def test_unit_layer_is_torchs_weight_norm_with_unit_gain(kind):
     torch.testing.assert_close(ours.weight.grad, direction.grad)
 
 
+def test_centred_filters_ignore_an_offset_and_keep_unit_norm():
+    layer, x = ot.UnitConv1d(3, 4, 2, centre=True), torch.randn(2, 3, 5)
+    torch.testing.assert_close(layer(x + 2), layer(x))
+    impulses = torch.eye(6).reshape(6, 3, 2)
+    torch.testing.assert_close(layer(impulses).norm(dim=0), torch.ones(4, 1))
+
+
 def test_each_group_starts_orthogonal():
     layer = ot.UnitConv2d(8, 16, 2, groups=4, init_norm=3)
     for group in layer.weight.flatten(1).chunk(4):
@@ -71,6 +78,7 @@ def test_residual_weights_its_two_paths():
         (lambda: ot.Residual(nn.Tanh(), share=2), "from 0 to 1"),
         (lambda: ot.Residual(nn.Linear(4, 1))(torch.ones(2, 4)), "cannot be added"),
         (lambda: ot.UnitLinear(2, 2, init_norm=0), "positive"),
+        (lambda: ot.UnitConv2d(2, 2, 1, groups=2, centre=True), "one weight"),
         (lambda: ot.MLP(4, 2, 8, depth=0), "depth"),
         (lambda: ot.MLP(4, 2, 8, 3, f="identity"), "straight line"),
     ],

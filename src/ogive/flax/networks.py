@@ -1,5 +1,6 @@
 """The layers around a normalized activation, which keep its input standard normal."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -21,9 +22,10 @@ class _OnUnitKernel:
     """A product of input and kernel, with the kernel normalized first."""
 
     product: Callable[..., Array]
+    centre: bool
 
     def __call__(self, inputs: Array, kernel: Array, *args: Any, **kwargs: Any) -> Array:
-        kernel = recipe.unit_weights(kernel, outputs_first=False)
+        kernel = recipe.unit_weights(kernel, outputs_first=False, centre=self.centre)
         return self.product(inputs, kernel, *args, **kwargs)
 
 
@@ -46,13 +48,21 @@ class UnitLinear(nnx.Linear):
     The kernel starts orthogonal. There is no bias unless asked for: the activation holds it.
     `init_norm` scales the raw kernel's start. That leaves the output as it is, and divides the
     rate at which Adam turns the weights by `init_norm` (SGD's by its square).
+    `centre` subtracts the mean of each output's weights first, which helps full convolutions.
     """
 
     def __init__(
-        self, in_features: int, out_features: int, *, init_norm: float = 1.0, **options: Any
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        init_norm: float = 1.0,
+        centre: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(in_features, out_features, **(_unit_defaults(init_norm) | options))
-        self.dot_general = _OnUnitKernel(self.dot_general)
+        centre = recipe.checked_centre(centre, in_features)
+        self.dot_general = _OnUnitKernel(self.dot_general, centre)
 
 
 class _UnitConv(nnx.Conv):
@@ -66,6 +76,7 @@ class _UnitConv(nnx.Conv):
         strides: int | Sequence[int] | None = 1,
         *,
         init_norm: float = 1.0,
+        centre: bool = False,
         **options: Any,
     ) -> None:
         window = (kernel_size,) * self.rank if isinstance(kernel_size, int) else tuple(kernel_size)
@@ -81,7 +92,8 @@ class _UnitConv(nnx.Conv):
             )
         options = _unit_defaults(init_norm, groups) | options
         super().__init__(in_features, out_features, window, strides, **options)
-        self.conv_general_dilated = _OnUnitKernel(self.conv_general_dilated)
+        centre = recipe.checked_centre(centre, math.prod(self.kernel_shape[:-1]))
+        self.conv_general_dilated = _OnUnitKernel(self.conv_general_dilated, centre)
 
 
 class UnitConv1d(_UnitConv):

@@ -13,7 +13,7 @@ DEFAULT_SHARE = 0.5
 _UNITS_PER_NORM = 128  # puts Adam's best rate near 0.01 at every size
 
 
-def unit_weights(weights: Any, *, outputs_first: bool, centre: bool = False) -> Any:
+def unit_weights(weights: Any, *, outputs_first: bool, centre: bool) -> Any:
     """Each output's weights divided by their norm. The outputs are on the first or last axis."""
     axis = -1 if outputs_first else 0
     if weights.ndim == 2:
@@ -26,6 +26,12 @@ def checked_init_norm(init_norm: float) -> float:
     if not 0 < init_norm < math.inf:
         raise ValueError(f"`init_norm` must be positive and finite, not {init_norm!r}.")
     return float(init_norm)
+
+
+def checked_centre(centre: bool, fan_in: int) -> bool:
+    if centre and fan_in < 2:
+        raise ValueError("Each output has one weight, which centring would make 0. Drop `centre`.")
+    return centre
 
 
 def checked_share(share: float) -> float:

@@ -9,20 +9,23 @@ from ogive.formulas import Formula
 from ogive.layers import recipe
 from ogive.statistics.tailor import DEFAULT_ZETA
 from ogive.torch.activations import Normalized
-from ogive.torch.base import Device
+from ogive.torch.base import Device, copy_into
 
 
 class _UnitWeights(nn.Module):
     """Goes before a torch layer with a `weight`, in a class's bases."""
 
     weight: Tensor
-    bias: Tensor | None
+    bias: Any
     init_norm: float
     centre: bool
 
     def unit_weight(self) -> Tensor:
         """The weights in use. `.weight` holds the raw ones."""
         return recipe.unit_weights(self.weight, outputs_first=True, centre=self.centre)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (", centre=True" if self.centre else "")
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -32,7 +35,7 @@ class _UnitWeights(nn.Module):
         start = torch.empty(weight.shape, dtype=dtype, device=weight.device)
         for group in start.chunk(getattr(self, "groups", 1)):
             nn.init.orthogonal_(group, self.init_norm)
-        weight.copy_(start)
+        copy_into(weight, start)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
@@ -43,6 +46,7 @@ class UnitLinear(_UnitWeights, nn.Linear):
     The weights start orthogonal. There is no bias unless asked for: the activation holds it.
     `init_norm` scales the raw weights' start. That leaves the output as it is, and divides the
     rate at which Adam turns the weights by `init_norm` (SGD's by its square).
+    `centre` subtracts the mean of each output's weights first, which helps full convolutions.
     """
 
     def __init__(
@@ -56,8 +60,9 @@ class UnitLinear(_UnitWeights, nn.Linear):
         init_norm: float = 1.0,
         centre: bool = False,
     ) -> None:
-        self.init_norm, self.centre = recipe.checked_init_norm(init_norm), centre
+        self.init_norm = recipe.checked_init_norm(init_norm)
         super().__init__(in_features, out_features, bias, device, dtype)
+        self.centre = recipe.checked_centre(centre, in_features)
 
     def forward(self, input: Tensor) -> Tensor:
         return nn.functional.linear(input, self.unit_weight(), self.bias)
@@ -83,11 +88,12 @@ class _UnitConv(_UnitWeights):
         init_norm: float = 1.0,
         centre: bool = False,
     ) -> None:
-        self.init_norm, self.centre = recipe.checked_init_norm(init_norm), centre
+        self.init_norm = recipe.checked_init_norm(init_norm)
         window = (kernel_size, stride, padding, dilation)
         super().__init__(
             in_channels, out_channels, *window, groups, bias, padding_mode, device, dtype
         )
+        self.centre = recipe.checked_centre(centre, self.weight.shape[1:].numel())
 
     def forward(self, input: Tensor) -> Tensor:
         return self._conv_forward(input, self.unit_weight(), self.bias)
