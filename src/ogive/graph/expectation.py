@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from ogive.graph import ops
 from ogive.graph.derivatives import Z
-from ogive.graph.kinks import bends, inline_calls, split_at_kinks, without_guards
+from ogive.graph.kinks import bends, inline_calls, split_at_kinks, turning_switches, without_guards
 from ogive.graph.node import ZERO, Node, const, hole, make
 from ogive.graph.walk import ordered, rewrite
 
@@ -40,6 +40,7 @@ def mean_and_variance(value: Node) -> tuple[Node, Node]:
     # About a typical value, here a median, the variance is no difference of large numbers.
     centre = ops.stop_gradient(ops.clip(middle, ops.minimum(low, high), ops.maximum(low, high)))
     pieces, switches = split_at_kinks(value, Z, lambda j: hole(f"side {j}") > 0)
+    switches += [turning for switch in switches for turning in turning_switches(switch, Z)]
     centred = pieces - centre
     measure = make("measure", plain, centre, centred, *switches, *chain(*bends(plain, Z).items()))
     payload = Integral(("z", *(f"side {j}" for j in range(len(switches)))))

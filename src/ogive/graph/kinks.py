@@ -89,6 +89,21 @@ def is_affine(node: Node, wrt: Node) -> bool:
     return moves(node) and all(map(linear, filter(moves, ordered([node]))))
 
 
+def turning_switches(switch: Node, wrt: Node) -> list[Node]:
+    """A polynomial's derivatives, down to the affine one. Between two of its roots, however close
+    they are, lies a root of the next, so a search that stops at these passes over none."""
+    moving = [node for node in ordered([switch]) if wrt.free <= node.free and node is not wrt]
+    polynomial = all(
+        node.op in ("add", "sub", "neg", "mul", "damp")
+        or (node.op == "div" and not wrt.free <= node.args[1].free)
+        for node in moving
+    )
+    if not moving or not polynomial or is_affine(switch, wrt):
+        return []
+    slope = derivative(switch, wrt)
+    return [slope, *turning_switches(slope, wrt)]
+
+
 def bends(root: Node, wrt: Node) -> dict[Node, Node]:
     """Places and widths of features that may be too narrow for a quadrature to come across.
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ogive.graph import ops
-from ogive.graph.derivatives import Z
+from ogive.graph.derivatives import Z, derivative
 from ogive.graph.kinks import is_affine, line
 from ogive.graph.node import INF, NAN, Node, Operand, const, hole, is_const, number, select
 from ogive.graph.walk import ordered, rewrite
@@ -34,6 +34,7 @@ _HALF_RULE = (
 ROW_LENGTH = 21  # of every table in a kernel
 _FIRST_STEP = 3.2
 _TAIL_STRETCH = 1.66  # with these, a mild function takes four panels
+_MAX_RADIANS = 10  # of a sine, in one panel
 _MAX_STEPS = 2**16
 _SMALLEST_PANEL = 1e-13
 _FAR_REACH = 34  # for functions that grow exponentially; φ is 10⁻²⁵¹ there
@@ -75,6 +76,8 @@ class _March:
         self.function, self.centre, self.centred, *rest = expectations[0].args[0].args
         self.switches, bends = rest[: len(self.side_holes)], rest[len(self.side_holes) :]
         self.bends = [] if rule.fixed_panels else list(zip(bends[::2], bends[1::2], strict=True))
+        angles = {n.args[0]: 0 for n in ordered([self.function]) if n.op in ("sin", "cos")}
+        self.frequencies = [] if rule.fixed_panels else [derivative(a, Z) for a in angles]
         self.spread = (abs(self._deviation(-1)) + abs(self._deviation(1))) / 2
         light = self._weight_at(const(rule.reach)) <= self._allowance(self.spread) ** 2
         self.end = select(light, rule.reach, _FAR_REACH)
@@ -162,8 +165,11 @@ class _March:
             approach = place - ops.maximum(ahead / 8, near)
             bound = select(ahead > 2 * near, approach, left + ops.maximum(-3 * ahead, 4 * near))
             right = ops.minimum(bound, right)
+        for frequency in self.frequencies:  # over many waves, both rules can agree by chance
+            right = ops.minimum(left + _MAX_RADIANS / abs(_at(frequency, left)), right)
         hit = const(-1)
-        for j, (switch, side) in enumerate(zip(self.switches, sides, strict=True)):
+        # Last first: a polynomial's turning points come after it, and must shorten its search.
+        for j, (switch, side) in reversed(list(enumerate(zip(self.switches, sides, strict=True)))):
             crossing = _crossing(switch, side > 0, left, right)
             hit = select(crossing <= right, j, hit)
             right = ops.maximum(left, ops.minimum(crossing, right))

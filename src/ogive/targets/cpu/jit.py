@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -56,6 +57,8 @@ def _machine() -> llvm.TargetMachine:
 
 @functools.cache
 def _engine() -> llvm.ExecutionEngine:
+    if FEATURES.get("f16c") is False and sys.platform == "linux":
+        llvm.load_library_permanently("libgcc_s.so.1")  # float16 conversions for old processors
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
 
 
