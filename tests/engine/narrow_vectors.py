@@ -62,6 +62,7 @@ if __name__ == "__main__":
     jit.VECTOR_BITS = int(sys.argv[1])
     if jit.FEATURES.get("avx2"):  # then this processor also runs the older ones' instructions
         jit._PROCESSOR = (jit._PROCESSOR[0], OLDER_PROCESSORS[jit.VECTOR_BITS], "")
+        jit.FEATURES["f16c"] = jit.VECTOR_BITS > 128
     sources, optimize = [], jit.optimized
     jit.optimized = lambda *args: sources.append(args[0]) or optimize(*args)
     np.seterr(all="ignore")
