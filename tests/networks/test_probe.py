@@ -52,8 +52,14 @@ def test_points_to_the_first_bad_input(spoil):
 
 
 def test_sees_gradients_behind_a_head_that_starts_at_zero():
-    *hidden, _ = ot.probe(ot.MLP(32, 3, 32, 4), torch.randn(200, 32)).layers
-    assert all(0.8 < layer.gradient < 2 for layer in hidden)
+    layers = ot.probe(ot.MLP(32, 3, 32, 4), torch.randn(200, 32)).layers
+    assert all(0.8 < layer.gradient < 2 for layer in layers)
+
+
+def test_a_lazy_model_stays_lazy():
+    model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d())
+    assert ot.probe(model, torch.randn(8, 4)).layers[1].std == pytest.approx(1, abs=1e-3)
+    assert all(layer.has_uninitialized_params() for layer in model)
 
 
 def test_leaves_everything_as_it_was():

@@ -135,3 +135,8 @@ def test_mlp_built_on_the_meta_device_resets_to_the_same_start():
         layer.reset_parameters()
     torch.manual_seed(1)
     torch.testing.assert_close(model.state_dict(), ot.MLP(5, 2, width=4, depth=2).state_dict())
+
+
+def test_torch_fx_traces_the_layers():
+    model, x = nn.Sequential(ot.Residual(ot.UnitConv1d(2, 2, 1))), torch.randn(3, 2, 4)
+    assert torch.equal(torch.fx.symbolic_trace(model)(x), model(x))

@@ -7,9 +7,14 @@ from torch import Tensor, nn
 
 from ogive.formulas import Formula
 from ogive.layers import recipe
+from ogive.layers.recipe import residual, unit_weights
 from ogive.statistics.tailor import DEFAULT_ZETA
 from ogive.torch.activations import Normalized
 from ogive.torch.base import Device, copy_into
+
+# Both look at shapes, which torch.fx does not know, so it records their calls whole.
+torch.fx.wrap("residual")
+torch.fx.wrap("unit_weights")
 
 
 class _UnitWeights(nn.Module):
@@ -22,7 +27,7 @@ class _UnitWeights(nn.Module):
 
     def unit_weight(self) -> Tensor:
         """The weights in use. `.weight` holds the raw ones."""
-        return recipe.unit_weights(self.weight, outputs_first=True, centre=self.centre)
+        return unit_weights(self.weight, outputs_first=True, centre=self.centre)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (", centre=True" if self.centre else "")
@@ -123,7 +128,7 @@ class Residual(nn.Module):
         self.branch, self.share = branch, recipe.checked_share(share)
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return recipe.residual(x, self.branch(x, *args, **kwargs), self.share)
+        return residual(x, self.branch(x, *args, **kwargs), self.share)
 
     def extra_repr(self) -> str:
         return f"share={self.share:g}"
@@ -165,13 +170,13 @@ class MLP(nn.Module):
         for inputs, norm in layers:
             self.hidden.append(UnitLinear(inputs, width, init_norm=norm, **where))
             self.hidden.append(Normalized(f, width, axis=-1, **stack.activation, **where))
-        self.head = _ZeroLinear(width, out_features, **where)
+        self.head = ZeroLinear(width, out_features, **where)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.hidden(x))
 
 
-class _ZeroLinear(nn.Linear):
+class ZeroLinear(nn.Linear):
     """A class of its own, so that `reset_parameters` restores the start."""
 
     def reset_parameters(self) -> None:

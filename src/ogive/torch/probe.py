@@ -22,15 +22,15 @@ def probe(
     batch: Any,
     *more_inputs: Any,
     loss: Callable[[Any], Tensor] | None = None,
-    tolerance: float = 0.5,
+    tolerance: float = 0.65,
     **keyword_inputs: Any,
 ) -> Report:
     """Each layer's mean, standard deviation and gradient size in `model(batch, ...)`.
 
     Print the report, or call its `plot`. Its `first_off` is the first `Normalized` layer whose
-    input is further than `tolerance` from standard normal. It runs a copy of the model, in the
-    mode that the model is in, so parameters, buffers, gradients and the random state stay as
-    they were.
+    input is far from standard normal: a typical channel's mean, or the log of its std, is beyond
+    `tolerance`. It runs a copy of the model, in the mode that the model is in, so parameters,
+    buffers, gradients and the random state stay as they were.
 
     `loss` takes the model's output to the number to differentiate. Without it, standard normal
     noise goes backward from the output, or from before the last layer while that is still zero.
@@ -76,17 +76,15 @@ class _Recorder:
         return output
 
     def backward(self, output: Any, loss: Callable[[Any], Tensor] | None) -> None:
+        tracked = [tensor for tensor in self.outputs if tensor.requires_grad]
+        if loss is not None:  # `backward` would also reach the parameters that `loss` closes over
+            torch.autograd.grad(loss(output), tracked, allow_unused=True)
+            return
         ends = [tensor for tensor in _floats(output) if tensor.requires_grad]
-        if not ends:
-            return
-        if loss is not None:
-            # Two steps, so that no gradient reaches the parameters that `loss` closes over.
-            gradients = torch.autograd.grad(loss(output), ends, materialize_grads=True)
-            torch.autograd.backward(ends, gradients)
-            return
-        if not any(end.any() for end in ends):
-            ends = [end for end in self.outputs if end.requires_grad and end.any()][-1:] or ends
-        torch.autograd.backward(ends, [torch.randn_like(end) for end in ends])
+        if not any(end.any() for end in ends):  # a zero head, or an output that is no tensor
+            ends += [tensor for tensor in tracked if tensor.any()][-1:]
+        if ends:
+            torch.autograd.backward(ends, [torch.randn_like(end) for end in ends])
 
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         about_input = {}
@@ -154,15 +152,17 @@ def _tracked(x: Tensor) -> Tensor:
     return x.detach().clone().requires_grad_(x.is_floating_point()).clone()
 
 
+@torch.no_grad()
 def _trainable_copy(model: nn.Module) -> nn.Module:
-    # deepcopy refuses computed tensors, such as those that pruning and weight_norm keep.
-    computed = {
-        id(value): value.detach().clone()
-        for module in model.modules()
-        for value in (*vars(module).values(), *module.buffers(recurse=False))
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    twin = copy.deepcopy(model, computed)
+    # deepcopy refuses lazy buffers, and computed tensors such as pruning and weight_norm keep.
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        for value in (*vars(module).values(), *module.buffers(recurse=False)):
+            if isinstance(value, nn.UninitializedBuffer):
+                copies[id(value)] = nn.UninitializedBuffer(device=value.device, dtype=value.dtype)
+            elif isinstance(value, Tensor) and not value.is_leaf:
+                copies[id(value)] = value.clone()
+    twin = copy.deepcopy(model, copies)
     for parameter in twin.parameters():
-        parameter.requires_grad = parameter.is_floating_point() or parameter.is_complex()
+        parameter.requires_grad = parameter.dtype.is_floating_point or parameter.dtype.is_complex
     return twin
