@@ -1,6 +1,6 @@
 """The functions that formulas are written with. Each is accurate over the whole number line.
 
-Those of one argument are formulas themselves, so they also take numbers and arrays.
+They also take numbers and arrays. Those of one argument are formulas themselves.
 """
 
 from __future__ import annotations
@@ -8,10 +8,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from math import e, inf, nan, pi
 
+from ogive import frameworks
 from ogive.formulas import Formula, Real, activation
 from ogive.graph import ops
-from ogive.graph.node import Node, select
+from ogive.graph.node import Node, select, var
 from ogive.graph.ops import precise, stop_gradient
+from ogive.graph.program import Family, program
 from ogive.lowering import polynomials
 
 __all__ = [
@@ -60,24 +62,41 @@ tanh, sigmoid, softplus = _primitive(ops.tanh), _primitive(ops.sigmoid), _primit
 erf, erfc, ndtr = _primitive(ops.erf), _primitive(ops.erfc), _primitive(ops.ndtr)
 
 
+def _choice(name: str, build: Callable[..., Node]) -> Callable[..., Real]:
+    """`build` on symbols, and its program on numbers and arrays."""
+    family = Family(f"math:{name}", lambda count: program(count, [build(*map(var, range(count)))]))
+
+    def function(*values: Real) -> Real:
+        if any(type(value) is Node for value in values):
+            return build(*values)
+        return frameworks.call(family, len(values), values)[0]
+
+    return function
+
+
+_where = _choice("where", lambda if_true, if_false, test: select(test, if_true, if_false))
+_max, _min = _choice("max", ops.maximum), _choice("min", ops.minimum)
+_clip = _choice("clip", ops.clip)
+
+
 def where(test: Real, if_true: Real, if_false: Real) -> Real:
     """`if_true if test else if_false`, without adding a path for the tracer to follow."""
-    return select(test, if_true, if_false)
+    return _where(if_true, if_false, test)  # the first array sets the result's dtype
 
 
 def max(a: Real, b: Real) -> Real:
     """`a if a > b else b`."""
-    return ops.maximum(a, b)
+    return _max(a, b)
 
 
 def min(a: Real, b: Real) -> Real:
     """`a if a < b else b`."""
-    return ops.minimum(a, b)
+    return _min(a, b)
 
 
 def clip(x: Real, low: Real, high: Real) -> Real:
     """x limited to [low, high], with slope 0 at both corners."""
-    return ops.clip(x, low, high)
+    return _clip(x, low, high)
 
 
 @activation

@@ -44,7 +44,8 @@ def isru(x: Real, alpha: Real = 1.0) -> Real:
 
     Carlile et al. 2017, Improving Deep Learning by Inverse Square Root Linear Units.
     """
-    return _isru(x, alpha)
+    limit = 1 / ops.sqrt(alpha)  # XLA's reciprocal root can round the quotient past it
+    return math.clip(_isru(x, alpha), -limit, limit)
 
 
 @activation(domains={"alpha": NON_NEGATIVE})

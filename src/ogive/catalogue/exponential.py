@@ -6,6 +6,7 @@ from ogive import math
 from ogive.catalogue.domains import NON_NEGATIVE, POSITIVE
 from ogive.formulas import Real, activation
 from ogive.graph import ops
+from ogive.graph.derivatives import derivative
 from ogive.graph.ops import damp, rarely
 from ogive.lowering.polynomials import EXPM1_REST
 
@@ -140,13 +141,23 @@ def _decay_slope(x: Real, alpha: Real) -> Real:
     return math.nan if -alpha * x < -1 else 1 / (1 - alpha * x)
 
 
-@activation(derivative={"x": _decay_slope}, smooth=True)
+def _decay_log(x: Real, alpha: Real) -> Real:
+    """ln(1 − αx), also where αx overflows."""
+    return rarely(-alpha * x > 1e30, ops.log(x) + ops.log(-alpha), ops.log1p(-alpha * x))
+
+
+def _decay_in_alpha(x: Real, alpha: Real) -> Real:
+    t = -alpha * x
+    if t * t < 0.25:
+        return x * (-x * derivative(math.log1prel(t), t))
+    return (_decay_log(x, alpha) - 1 + 1 / (1 + t)) / alpha / alpha
+
+
+@activation(derivative={"x": _decay_slope, "alpha": _decay_in_alpha}, smooth=True)
 def _decay(x: Real, alpha: Real = 0.0) -> Real:
     """−ln(1 − αx) / α."""
     t = -alpha * x
-    if t * t < 0.25:
-        return x * math.log1prel(t)
-    return rarely(t > 1e30, ops.log(x) + ops.log(-alpha), ops.log1p(t)) / -alpha
+    return x * math.log1prel(t) if t * t < 0.25 else _decay_log(x, alpha) / -alpha
 
 
 @activation(learned=["alpha"], moment_domains={"alpha": NON_NEGATIVE})

@@ -32,17 +32,21 @@ def _logits(x: Node, mask: Node | None) -> tuple[Node, Node]:
     return gap + vanish(select(winner, 0, x - row_sum(select(winner, x, 0)))), top
 
 
+def _unless_zero(divisor: Node) -> Node:
+    """1 for a row with nothing left. Its NaN would reach the gradient from an unused branch."""
+    return select(divisor == 0, 1, divisor)
+
+
 def _softmax(x: Node, mask: Node | None = None) -> Node:
     weight = ops.exp(_logits(x, mask)[0])
-    total = row_sum(weight)
-    return weight * select(total == 0, 0, 1 / total)
+    return weight * (1 / _unless_zero(row_sum(weight)))
 
 
 def _log_softmax(x: Node, mask: Node | None = None) -> Node:
     logits, top = _logits(x, mask)
     weight, tops = ops.exp(logits), row_sum(top)
-    excess = row_sum(select(top, weight - 1, weight)) + (tops - 1)  # the total less 1
-    result = select(excess == -1, -INF, logits - ops.log1p(excess))
+    excess = row_sum(select(top, weight - 1, weight)) + (_unless_zero(tops) - 1)  # the total less 1
+    result = select((tops == 0) & (excess == 0), -INF, logits - ops.log1p(excess))
     return result if mask is None else select(mask, result, -INF)
 
 
@@ -54,7 +58,7 @@ def _sparsemax(x: Node, mask: Node | None = None) -> Node:
     x, gap = _scores(x, mask)
 
     def level(z: Node, support: Node) -> Node:
-        return (row_sum(select(support, z, 0)) - 1) / row_sum(support)
+        return (row_sum(select(support, z, 0)) - 1) / _unless_zero(row_sum(support))
 
     # Michelot's iteration: the threshold only rises, and stops once the support does not change.
     _, threshold = ops.loop(
@@ -83,7 +87,7 @@ def _entmax15(x: Node, mask: Node | None = None) -> Node:
     # On a known support, what is left of the threshold solves a quadratic.
     support = gap / 2 > threshold
     excess = select(support, (gap + vanish(x)) / 2 - threshold, 0)
-    first, surplus = row_sum(excess), row_sum(excess * excess) - 1
+    first, surplus = _unless_zero(row_sum(excess)), row_sum(excess * excess) - 1
     rest = surplus / (first + ops.sqrt(first * first - row_sum(support) * surplus))
     return _unless_nan(gap, select(support, (excess - rest) ** 2, 0))
 
