@@ -46,7 +46,7 @@ PARAMS = {
 def formula(name):
     """A function of the catalogue, or a primitive, such as "math.exp"."""
     if name in CATALOGUE:
-        return og.get(name)
+        return getattr(og, name)
     return getattr(og.math, name.removeprefix("math."))
 
 

@@ -1,0 +1,157 @@
+"""softmax and its sparse relatives, maxout and k_sparse."""
+
+import functools
+
+import entmax
+import numpy as np
+import pytest
+import torch
+
+import ogive as og
+from benchmarks.accuracy import contract
+from benchmarks.accuracy.definitions import ALONG_AXIS
+from tests.catalogue.subjects import DTYPES, assert_meets_contract
+
+INF, NAN = np.inf, np.nan
+PEERS = {
+    "softmax": torch.softmax,
+    "log_softmax": torch.log_softmax,
+    "sparsemax": entmax.sparsemax,
+    "entmax15": entmax.entmax15,
+}
+ENTRIES = ["x0", "x1", "x2", "x3"]
+simplex = pytest.mark.parametrize("name", ALONG_AXIS)
+
+
+def rows(dtype):
+    """From nearly equal entries to entries far apart, close ones far from 0, and any exponents."""
+    rng, largest = np.random.default_rng(0), np.finfo(dtype).max
+    spread = rng.normal(size=(40, 4)) * np.repeat([1e-20, 0.1, 0.5, 1, 3, 10, 40, 1e4], 5)[:, None]
+    shifted = rng.normal(size=(8, 4)) + rng.normal(0, 100, (8, 1))
+    huge = rng.choice([-1, 1], (8, 4)) * 10 ** rng.uniform(0, 36, (8, 4))
+    special = [[largest, -largest, 0, 1], [0, 0, 0, 0], [20, 0, 0, -5], [0, -20, -30, -50]]
+    return np.concatenate([spread, shifted, huge, special]).astype(dtype)
+
+
+@functools.cache
+def reference(name, dtype):
+    arguments = dict(zip(ENTRIES, rows(dtype).T, strict=True))
+    return contract.Exact(lambda x: ALONG_AXIS[name]([*x.values()])[0], arguments, ENTRIES, dtype)
+
+
+@simplex
+@pytest.mark.every_path
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_accuracy(lib, name, dtype):
+    def first_output(x):
+        return og.get(name)(x)[:, 0]
+
+    exact, x = reference(name, dtype), rows(dtype)
+    assert_meets_contract(exact, lib.run(first_output, x))
+    if "autodiff" in lib.abilities:
+        gradient = lib.grad(first_output)
+        second = lib.grad(lambda x, direction: gradient(x) * direction)
+        directions = np.eye(4, dtype=dtype)[:2, None]
+        first, *hessian = lib.run(
+            lambda x, ds: [gradient(x), *(second(x, d) for d in ds)], x, directions
+        )
+        for j, entry in enumerate(ENTRIES):
+            assert_meets_contract(exact, first[:, j], (entry,))
+            for other, row in zip(ENTRIES, hessian, strict=False):
+                assert_meets_contract(exact, row[:, j], (other, entry))
+
+
+@simplex
+@pytest.mark.parametrize(("shape", "axis"), [((5, 19, 21), 1), ((2, 3000), -1), ((1, 3), 0)])
+def test_agrees_with_torch_and_entmax(lib, name, shape, axis):
+    x, weight = np.random.default_rng(0).normal(size=(2, *shape))
+    tensor = torch.tensor(x, requires_grad=True)
+    expected = PEERS[name](tensor, axis)
+    np.testing.assert_allclose(lib.run(og.get(name), x, axis), expected.detach(), atol=1e-13)
+    if "autodiff" in lib.abilities:
+        expected.backward(torch.from_numpy(weight))
+        got = lib.run(lib.grad(lambda x, weight: og.get(name)(x, axis) * weight), x, weight)
+        np.testing.assert_allclose(got, tensor.grad, atol=1e-12)
+
+
+@simplex
+@pytest.mark.every_path
+def test_masked_and_infinite_entries_are_left_out(lib, name):
+    f, nothing = og.get(name), -INF if name == "log_softmax" else 0
+    x = np.array([[0.5, NAN, 0.25, -INF], [0.5, INF, 0.25, -INF], [1, 2, 3, 4], [-INF] * 4])
+    mask = np.array([[1, 0, 1, 1], [1, 0, 1, 0], [0, 0, 0, 0], [1, 1, 1, 1]], bool)
+    pair = torch.tensor([0.5, 0.25], dtype=torch.float64, requires_grad=True)
+    expected = np.full((4, 4), float(nothing))
+    expected[:2, ::2] = PEERS[name](pair, -1).detach()
+    np.testing.assert_allclose(lib.run(f, x, where=mask), expected, atol=1e-15)
+    if "autodiff" in lib.abilities:
+        PEERS[name](pair, -1)[0].backward()
+        expected = np.zeros((4, 4))
+        expected[:2, ::2] = pair.grad
+        gradient = lib.grad(lambda x, mask: f(x, where=mask)[:, 0])
+        np.testing.assert_allclose(lib.run(gradient, x, mask), expected, atol=1e-15)
+        second = lib.run(lib.grad(lambda x, mask: gradient(x, mask)[:, 0]), x, mask)
+        assert np.isfinite(second).all()
+        assert not second[expected == 0].any()
+
+
+def test_a_mask_broadcasts(lib):
+    x, mask = np.zeros((3, 2)), np.array([[True], [False], [True]])
+    assert lib.run(og.softmax, x, axis=0, where=mask).tolist() == [[0.5, 0.5], [0, 0], [0.5, 0.5]]
+    assert lib.run(og.softmax, x, where=np.array([False, True])).tolist() == [[0, 1]] * 3
+
+
+@simplex
+@pytest.mark.every_path
+def test_nan_spoils_its_own_row_and_infinity_takes_all(lib, name):
+    y = lib.run(og.get(name), np.array([[1, NAN, 0], [1, INF, 0], [INF, INF, 0]]))
+    y = np.exp(y) if name == "log_softmax" else y
+    np.testing.assert_allclose(y, [[NAN] * 3, [0, 1, 0], [0.5, 0.5, 0]], rtol=1e-15)
+
+
+@pytest.mark.parametrize("name", ["softmax", "sparsemax", "entmax15"])
+def test_long_rows_in_float32_stay_on_the_simplex(lib, name):
+    rng = np.random.default_rng(0)
+    x = (rng.normal(size=(4, 100_000)) * [[0], [1e-4], [1], [30]]).astype(np.float32)
+    y = lib.run(og.get(name), x)
+    assert 0 <= y.min() <= y.max() <= 1
+    np.testing.assert_allclose(y.sum(-1, dtype=np.float64), 1, rtol=2e-6)
+
+
+def with_ties(shape):
+    rng = np.random.default_rng(0)
+    x = rng.integers(-3, 4, shape) * 10.0 ** rng.choice([-30, 0, 0, 30], shape)
+    return np.where(rng.random(shape) < 0.05, rng.choice([-INF, INF], shape), x).astype(np.float32)
+
+
+@pytest.mark.every_path
+@pytest.mark.parametrize(("k", "axis"), [(0, -1), (1, -1), (17, -1), (70, -1), (99, -1), (4, 0)])
+def test_k_sparse_keeps_the_first_of_the_largest(lib, k, axis):
+    x = with_ties((23, 70))
+    kept = np.argsort(np.argsort(-x, axis, kind="stable"), axis) < k
+    np.testing.assert_array_equal(lib.run(og.k_sparse, x, k, axis), np.where(kept, x, 0))
+    if "autodiff" in lib.abilities:
+        np.testing.assert_array_equal(lib.run(lib.grad(og.k_sparse), x, k, axis), kept)
+
+
+@pytest.mark.every_path
+@pytest.mark.parametrize(("pieces", "axis"), [(None, -1), (None, 0), (2, -1), (35, 1), (3, 0)])
+def test_maxout_gives_the_gradient_to_the_first_maximum(lib, pieces, axis):
+    x = with_ties((24, 70))
+    runs = np.moveaxis(x, axis, -1).reshape(-1, pieces or x.shape[axis])
+
+    def unfolded(values):
+        return np.moveaxis(values.reshape(x.shape[axis - 1], -1), -1, axis)
+
+    expected = unfolded(runs.max(-1)) if pieces else x.max(axis)
+    np.testing.assert_array_equal(lib.run(og.maxout, x, pieces, axis), expected, strict=True)
+    if "autodiff" in lib.abilities:
+        first = unfolded(np.eye(runs.shape[-1])[runs.argmax(-1)])
+        np.testing.assert_array_equal(lib.run(lib.grad(og.maxout), x, pieces, axis), first)
+
+
+@pytest.mark.every_path
+def test_selection_does_not_hide_nan(lib):
+    x = np.float32([[1, NAN, 3], [1, 2, 3]])
+    np.testing.assert_array_equal(lib.run(og.maxout, x), [NAN, 3])
+    np.testing.assert_array_equal(lib.run(og.k_sparse, x, 2), [[0, NAN, 3], [0, 2, 3]])
