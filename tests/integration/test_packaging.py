@@ -97,7 +97,8 @@ def test_import_loads_only_numpy_and_the_standard_library():
         import sys, numpy
         before = set(sys.modules)
         import ogive
-        print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
+        loaded = {name.partition(".")[0] for name in set(sys.modules) - before}
+        print(*loaded - sys.stdlib_module_names)
     """
     assert run("-c", code).split() == ["ogive"]
 

@@ -41,10 +41,10 @@ def test_inductor_trains_a_network_on_a_transposed_batch():
 def test_layers_with_dynamic_shapes(counter):
     model = network()
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
-    for rows in (5, 7):
+    for rows, stance in ((5, "default"), (7, "fail_on_recompile")):
         x = tensors(rows)[0]
-        assert_close(step(compiled, x), step(model, x))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance(stance):
+            assert_close(step(compiled, x), step(model, x))
 
 
 def test_a_number_that_changes_does_not_keep_recompiling(counter):

@@ -17,13 +17,6 @@ BATCH = {0: torch.export.Dim("batch")}
 SLOW_TO_CONVERT = {"entmax15", *GAUSSIAN}  # sparsemax and a network stand in for them
 
 
-def small_network():
-    """Export takes a few milliseconds for each operator, and SELU's moments have hundreds."""
-    model = network()
-    del model[1]
-    return model
-
-
 def two_orders(y, inputs):
     first = gradients(loss(y), inputs, create_graph=True)
     return y, first, gradients(sum(map(loss, first)), inputs)
@@ -41,7 +34,7 @@ def test_export_keeps_two_derivatives_in_standard_operators(f):
     with torch.no_grad():
         exported = torch.export.export(Module(f), example)
     assert_standard(exported)
-    assert len(exported.graph.nodes) < 2000
+    assert len(exported.graph.nodes) < 1500
     inputs = tensors()
     expected = two_orders(f(*inputs), inputs)
     assert_close(two_orders(exported.module()(*inputs), inputs), expected, rtol=1e-4, atol=1e-4)
@@ -66,11 +59,11 @@ def test_export_at_the_edges():
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_an_exported_network_trains_at_any_batch_size(strict, tmp_path):
-    model = small_network()[: 2 if strict else None]
-    exported = torch.export.export(model, (tensors()[0],), dynamic_shapes=[BATCH], strict=strict)
+def test_an_exported_network_trains_at_any_batch_size(strict):
+    model = network()[2:4] if strict else network()
+    example, x = (torch.randn(rows, model[0].in_features) for rows in (4, 7))
+    exported = torch.export.export(model, (example,), dynamic_shapes=[BATCH], strict=strict)
     assert_standard(exported)
-    x = tensors(7)[0]
     assert_close(step(exported.module(), x), step(model, x), rtol=1e-4, atol=1e-4)
 
 
@@ -119,7 +112,7 @@ def test_onnx_of_functions():
 
 
 def test_onnx_of_a_network():
-    model = small_network()
+    model = network()
     run = in_onnxruntime(model, (tensors()[0].detach(),), dynamic_shapes=[BATCH])
     x = tensors(7)[0]
     assert_close(torch.from_numpy(run(x)[0]), model(x))

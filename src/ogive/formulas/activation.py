@@ -9,12 +9,13 @@ from typing import Any, ParamSpec, overload
 
 from ogive.formulas import parameters
 from ogive.formulas.formula import Domains, Formula, Real
-from ogive.graph.node import Node, TraceError, make, var
+from ogive.graph.node import Node, TraceError, decide, hole, make, var
 from ogive.graph.trace import trace
 from ogive.graph.walk import Definition
 
 P = ParamSpec("P")
 Rule = Callable[..., Real]
+_OPTIONS = ("derivative", "smooth", "learned", "domains", "moment_domains")
 
 
 @overload
@@ -43,6 +44,8 @@ def activation(function: Callable[..., Real] | None = None, /, **options: Any) -
         domains: For each parameter that has one, the interval (low, high) to keep it in.
         moment_domains: Narrower intervals for normalized layers, outside which it has no moments.
     """
+    for option in options.keys() - _OPTIONS:
+        raise TypeError(parameters.unknown_parameter("ogive.activation", option, _OPTIONS))
     if function is None:
         return functools.partial(activation, **options)
     return _formula(function, **options)
@@ -63,6 +66,9 @@ def _formula(
             raise ValueError(parameters.unknown_parameter(name, wrt, defaults))
         if isinstance(defaults.get(wrt), tuple | list):
             raise ValueError(f"a derivative cannot be declared for the list {wrt}. Leave it out.")
+
+    if decide.get(None) is not None:  # another formula is being traced
+        _require_own_symbols(name, function, rules.values(), defaults)
 
     def with_rules(x: Node, /, **params: Any) -> Node:
         arguments = [x, *parameters.leaves(params)]
@@ -90,6 +96,28 @@ def _defaults(function: Callable[..., Real], name: str) -> dict[str, Any]:
             "f(x, alpha=1.0)."
         )
     return {argument.name: argument.default for argument in arguments[1:]}
+
+
+def _require_own_symbols(
+    name: str, function: Rule, rules: Iterable[Rule], defaults: Mapping[str, Any]
+) -> None:
+    """Raise if a function uses an enclosing formula's symbols, which would pass for its own."""
+    own: list[Node] = []
+
+    def fresh(default: Any = 0.0) -> Any:
+        if isinstance(default, tuple | list):
+            return tuple(map(fresh, default))
+        own.append(hole(f"argument {len(own)} of {id(own)}"))
+        return own[-1]
+
+    x, params = fresh(), {key: fresh(default) for key, default in defaults.items()}
+    runs = [_bind(rule, x, {"output": fresh()} | params) for rule in rules]
+    for run in (lambda: function(x, **params), *runs):
+        if trace(run, name).free - {symbol.payload for symbol in own}:
+            raise TraceError(
+                f"the inner formula {name} uses an argument of the formula around it. Pass that "
+                "value as a parameter, or make the inner one a plain function"
+            )
 
 
 def _bind(rule: Rule, x: Node, available: Mapping[str, Any]) -> Callable[[], Real]:

@@ -61,6 +61,12 @@ class Formula(Generic[P]):
         for key in (*self.learned, *self.moment_domains):
             if key not in self.defaults:
                 raise ValueError(parameters.unknown_parameter(name, key, self.defaults))
+        for key, (low, high) in (*self.domains.items(), *self.moment_domains.items()):
+            if not low < high:
+                raise ValueError(
+                    f"the domain of {name}'s {key} is ({low}, {high}). Give it as (low, high), "
+                    "with low below high."
+                )
         self._body = body
         self._has_lists = any(isinstance(value, tuple) for value in self.defaults.values())
         self._graphs: dict[Variant, Node] = {}
@@ -89,7 +95,7 @@ class Formula(Generic[P]):
         """The derivative in x, in a parameter, or in one coefficient of a list, such as "p[2]"."""
         return _derivative(self, wrt)
 
-    def kinks(self, **params: Any) -> tuple[float, ...]:
+    def kinks(self, /, **params: Any) -> tuple[float, ...]:
         """Where the formula may change branch, from those comparisons that are linear in x."""
         variant, values = parameters.flatten(self.defaults, params)
         symbols, count = parameters.symbols(self.name, self.defaults, variant, first=1)

@@ -10,12 +10,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Mapping
 from itertools import combinations
+from math import isfinite, nan
 
 from ogive.graph import ops
 from ogive.graph.derivatives import derivative, push_forward, total
-from ogive.graph.node import ZERO, Node, is_const, select, var
+from ogive.graph.node import ZERO, Node, select, var
 from ogive.graph.program import ROW, Program, program
-from ogive.graph.walk import rewrite
+from ogive.graph.walk import ordered, rewrite
 
 Steps = Mapping[Node, Node]
 
@@ -43,10 +44,12 @@ def _elementwise_terms(value: Node, steps: Steps, largest: float) -> Iterator[No
     undefined = value != value
 
     def term(coefficient: Node, step: Node, order: int) -> Node:
-        if is_const(coefficient, 0):
+        if _is_zero(coefficient):
             return ZERO
         # An infinite step is harmless where the value is that same infinity.
         step = select(undefined | (coefficient * step**order == value), step, _finite(step))
+        if all(map(isfinite, _values(coefficient))):
+            return step * coefficient * step ** (order - 1)
         known = select(undefined | (coefficient == coefficient), coefficient, 0)
         # An infinite coefficient becomes two finite factors, whose product overflows.
         overflow = select(ops.is_finite(coefficient), 1, largest)
@@ -55,10 +58,9 @@ def _elementwise_terms(value: Node, steps: Steps, largest: float) -> Iterator[No
     slopes = {wrt: derivative(value, wrt) for wrt in steps}
     for wrt, step in steps.items():
         yield term(slopes[wrt], step, 1)
-        if not is_const(curvature := derivative(slopes[wrt], wrt), 0):
-            yield term(curvature / 2, step, 2)
+        yield term(derivative(slopes[wrt], wrt), step, 2) / 2
     for first, second in combinations(steps, 2):
-        if not is_const(mixed := derivative(slopes[first], second), 0):
+        if not _is_zero(mixed := derivative(slopes[first], second)):
             yield _finite(steps[first]) * _finite(mixed) * _finite(steps[second])
 
 
@@ -87,6 +89,20 @@ def _row_terms(value: Node, steps: Steps, result: Node) -> Iterator[Node]:
     slope, step = derivative(value, var(0)), steps[var(0)]
     passes = ~ops.is_finite(step) & (slope * step == result)  # as maxout passes on an infinity
     yield select(passes, slope, 0) * select(passes, step, 0)
+
+
+def _values(node: Node) -> list[float]:
+    """The constants among which `node` chooses, with NaN for each branch that is not one."""
+
+    def branches(node: Node) -> tuple[Node, ...]:
+        return node.args[1:] if node.op in ("select", "strict") else ()
+
+    ends = (each for each in ordered([node], children=branches) if not branches(each))
+    return [end.payload if end.op == "const" else nan for end in ends]
+
+
+def _is_zero(node: Node) -> bool:
+    return not any(_values(node))
 
 
 def _finite(node: Node) -> Node:
