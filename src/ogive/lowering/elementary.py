@@ -29,6 +29,8 @@ class Format:
     reducible: float  # the largest angle for which that holds
 
 
+_HALF_LN2 = 0.3467
+
 FORMATS = {
     32: Format(
         eps=2.0**-23,
@@ -64,16 +66,17 @@ class Expansions:
         return self._polynomial(x, coefficients, low, high, ulps=size / 4)
 
     def exp(self, x: Node) -> Node:
-        n, rest = self._split_exp(x)
-        return _ldexp(1 + rest, n)
+        n, r = self._split_exp(x)
+        return _ldexp(1 + self._small_expm1(r, _HALF_LN2), n)
 
     def expm1(self, x: Node) -> Node:
         if "exp" in self.native:
             return select(abs(x) < 0.5, self._small_expm1(x, 0.5), ops.exp(x) - 1)
-        n, rest = self._split_exp(x)
-        power = _ldexp(1, n)
-        result = power * rest + (power - 1)
-        return result if _at_most_zero(x) else select(x > 40, ops.exp(x), result)
+        n, r = self._split_exp(x)
+        # With a quarter of the power, nothing overflows before the result does.
+        share = 1 if _at_most_zero(x) else 0.25
+        power = _ldexp(share, n)
+        return (power * self._small_expm1(r, _HALF_LN2) + (power - share)) / share
 
     def log(self, x: Node) -> Node:
         small = x < self.format.tiny
@@ -124,7 +127,9 @@ class Expansions:
 
     def scaled_tail(self, x: Node) -> Node:
         weight = 1 / (x + 4)
-        return weight * self._polynomial(1 - 4 * weight, polynomials.SCALED_TAIL, 0, 1, ulps=1)
+        # In float32 it is only ever multiplied by exp(−x²/2), which is 0 from x = 14.5.
+        end = 14.5 / 18.5 if self.format is FORMATS[32] else 1
+        return weight * self._polynomial(1 - 4 * weight, polynomials.SCALED_TAIL, 0, end, ulps=2)
 
     def ndtr(self, x: Node) -> Node:
         tail = ops.exp(-0.5 * (x * x)) * ops.scaled_tail(abs(x))
@@ -165,15 +170,16 @@ class Expansions:
         return result
 
     def _small_expm1(self, x: Node, radius: float) -> Node:
-        return x + x * x * self._polynomial(x, polynomials.EXPM1_REST, -radius, radius, ulps=2.5)
+        rest = self._polynomial(x, polynomials.EXPM1_REST, -radius, radius, ulps=2.5)
+        return x * (1 + x * rest)
 
     def _split_exp(self, x: Node) -> tuple[Node, Node]:
-        """(n, r) with e^x = 2ⁿ (1 + r)."""
+        """(n, r) with e^x = 2ⁿ e^r."""
         low, high = self.format.exp_range
         bounded = ops.maximum(low, x)
         bounded = bounded if _at_most_zero(x) else ops.minimum(high, bounded)
         n = _round(bounded * (1 / math.log(2)))
-        return n, self._small_expm1(_subtract_multiple(bounded, n, self.format.ln2), 0.3467)
+        return n, _subtract_multiple(bounded, n, self.format.ln2)
 
     def _small_log1p(self, x: Node, radius: float) -> Node:
         """ln(1 + x) = 2 atanh(s), where s = x / (2 + x) is at most `radius` in size."""

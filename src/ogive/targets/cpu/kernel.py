@@ -32,7 +32,7 @@ from ogive.targets.cpu.lanes import (
 from ogive.targets.cpu.operands import Array, Operand, Spot
 
 MAX_SUMMED_COLUMNS = 512
-REGISTERS = {False: 2, True: 4}
+_LARGE_GRAPH = 400  # a second copy would cost more to compile than it saves
 _ROW_LEAVES = frozenset(["var", "position"])
 
 
@@ -67,22 +67,44 @@ def source(kernel: Kernel) -> str:
     entry, start = function.append_basic_block(), function.append_basic_block()
     ir.IRBuilder(entry).branch(start)
     builder = ir.IRBuilder(start)
-    tile = _Tile(kernel, builder, *function.args)
-    getattr(tile, kernel.mode.name.lower())()
+    table, rows, columns = function.args
+
+    def emit(registers: int, start: Value, stop: Value, *, ragged: bool = True) -> None:
+        lanes = Lanes(builder, kernel.bits, registers * jit.VECTOR_BITS // kernel.bits)
+        with builder.if_then(builder.icmp_signed("<", start, stop)):
+            tile = _Tile(kernel, lanes, table, rows, (start, stop), ragged=ragged)
+            getattr(tile, kernel.mode.name.lower())()
+
+    # Several registers a value give the processor independent chains of operations to overlap.
+    nodes = ordered(kernel.outputs)
+    if kernel.mode is not Mode.ELEMENTWISE:
+        emit(1, INT64(0), columns)
+    elif len(nodes) > _LARGE_GRAPH or any(node.op in REDUCTIONS for node in nodes):
+        emit(2, INT64(0), columns)
+    else:
+        registers = 4 if jit.VECTOR_BITS == 512 else 2
+        whole = builder.and_(columns, INT64(-registers * jit.VECTOR_BITS // kernel.bits))
+        emit(registers, INT64(0), whole, ragged=False)
+        emit(1, whole, columns)
     builder.ret_void()
     return str(module)
 
 
 class _Tile:
+    """The loops over some of the columns. Unless `ragged`, those fill whole vectors."""
+
     def __init__(
-        self, kernel: Kernel, builder: ir.IRBuilder, table: Value, rows: Value, columns: Value
+        self,
+        kernel: Kernel,
+        lanes: Lanes,
+        table: Value,
+        rows: Value,
+        columns: tuple[Value, Value],
+        *,
+        ragged: bool,
     ) -> None:
-        self.kernel, self.builder, self.rows, self.columns = kernel, builder, rows, columns
-        nodes = ordered(kernel.outputs)
-        self.has_passes = any(node.op in REDUCTIONS for node in nodes)
-        # Several registers a value give the processor independent chains of operations to overlap.
-        registers = REGISTERS[self.has_passes] if kernel.mode is Mode.ELEMENTWISE else 1
-        self.lanes = Lanes(builder, kernel.bits, registers * jit.VECTOR_BITS // kernel.bits)
+        self.kernel, self.lanes, self.builder = kernel, lanes, lanes.builder
+        self.rows, (self.start, self.stop), self.ragged = rows, columns, ragged
         arrays = [Array(self.lanes, each, table, i) for i, each in enumerate(kernel.operands)]
         used = variables(kernel.outputs)
         self.inputs = {var(index): array for index, array in zip(used, arrays, strict=False)}
@@ -115,7 +137,7 @@ class _Tile:
                 for node, total in by_row:
                     total.add(inside.known[node], spot)
 
-            self.each_vector(row, visit, compact=self.has_passes)
+            self.each_vector(row, visit)
             for _, total in by_row:
                 total.flush(start)
         for _, sums in by_column:
@@ -143,26 +165,20 @@ class _Tile:
 
             self._rows(Pass(_ROW_LEAVES, through_row), first)
 
-        self.each_vector(INT64(0), at, compact=True)
+        self.each_vector(INT64(0), at)
 
-    def each_vector(
-        self, row: Value, visit: Callable[[Spot], None], *, compact: bool = False
-    ) -> None:
-        """Go through the columns. Whole vectors get a loop without masks, unless `compact`."""
-        builder, lanes = self.builder, self.lanes
-
-        def masked(column: Value) -> Spot:
-            left, most = builder.sub(self.columns, column), INT64(lanes.count)
-            left = builder.select(builder.icmp_signed("<", left, most), left, most)
-            limit = lanes.splat(builder.trunc(left, INT32))
-            return Spot(row, column, builder.icmp_signed("<", lanes.indices(INT32), limit))
-
-        whole = self.columns if compact else builder.and_(self.columns, INT64(-lanes.count))
-        with count_to(builder, whole, lanes.count) as column:
-            visit(masked(column) if compact else Spot(row, column))
-        if not compact:
-            with builder.if_then(builder.icmp_signed("<", whole, self.columns)):
-                visit(masked(whole))
+    def each_vector(self, row: Value, visit: Callable[[Spot], None]) -> None:
+        builder, lanes, start = self.builder, self.lanes, self.start
+        if not self.ragged or self.kernel.mode is Mode.ALONG:  # whole vectors need no mask
+            start = builder.and_(self.stop, INT64(-lanes.count))
+            with count_to(builder, start, lanes.count, self.start) as column:
+                visit(Spot(row, column))
+        if self.ragged:
+            with count_to(builder, self.stop, lanes.count, start) as column:
+                left, most = builder.sub(self.stop, column), INT64(lanes.count)
+                left = builder.select(builder.icmp_signed("<", left, most), left, most)
+                limit = lanes.splat(builder.trunc(left, INT32))
+                visit(Spot(row, column, builder.icmp_signed("<", lanes.indices(INT32), limit)))
 
     def _rows(self, row: Pass, first: Spot) -> None:
         evaluator = VectorEvaluator(self.lanes, row, long_rows=self.kernel.long_rows)
@@ -230,7 +246,7 @@ class _ColumnSums:
         with self.builder.goto_entry_block():
             self.buffer = self.builder.alloca(self.element, size=MAX_SUMMED_COLUMNS)
         self.buffer.type, self.buffer.align = POINTER, 64
-        with count_to(self.builder, tile.columns, tile.lanes.count) as column:
+        with count_to(self.builder, tile.stop, tile.lanes.count, tile.start) as column:
             self._store(tile.lanes.constant(0), column)
 
     def add(self, value: Value, spot: Spot) -> None:

@@ -181,9 +181,11 @@ def repeat(builder: ir.IRBuilder, test: Callable[[], Value]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def count_to(builder: ir.IRBuilder, stop: Value, step: int = 1) -> Iterator[Value]:
-    """`for index in range(0, stop, step):`"""
-    index = Cell(builder, INT64(0))
+def count_to(
+    builder: ir.IRBuilder, stop: Value, step: int = 1, start: Value | None = None
+) -> Iterator[Value]:
+    """`for index in range(start, stop, step):`"""
+    index = Cell(builder, start or INT64(0))
     with repeat(builder, lambda: builder.icmp_signed("<", index.get(), stop)):
         yield index.get()
         index.set(builder.add(index.get(), INT64(step)))
