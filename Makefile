@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint bench gallery bench-training
+.PHONY: demo test lint bench gallery bench-training accuracy
 
 demo: .venv/has-demo
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,9 @@ gallery: .venv/has-dev
 
 bench-training: .venv/has-demo
 	$(BIN)/python -m benchmarks.training $(ARGS)
+
+accuracy: .venv/has-dev
+	$(BIN)/python -m benchmarks.accuracy
 
 .PRECIOUS: .venv/has-%
 .venv/has-%: pyproject.toml
