@@ -113,7 +113,8 @@ def softplus(x: Real, beta: Real = 1.0) -> Real:
 
 @activation(derivative=lambda x: 1 / abs(ops.expm1(-x)), smooth=True)
 def _inv_softplus(x: Real) -> Real:
-    return x + ops.log(-ops.expm1(-x))
+    # The logarithm would magnify the rounding of a subnormal 1 − e^−x.
+    return x + ops.log(math.where(x < 1e-30, x, -ops.expm1(-x)))
 
 
 @activation

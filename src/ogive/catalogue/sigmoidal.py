@@ -45,13 +45,22 @@ def tanh_shrink(x: Real) -> Real:
     return x - ops.tanh(x)
 
 
-@activation(domains={"sigma": POSITIVE})
+def _score_residual(x: Real, mu: Real, sigma: Real, z: Real) -> Real:
+    """(x − μ)/σ − z. Near x = 0, where z's roundings outweigh those of x, no step here rounds."""
+    centre = mu / sigma
+    coarse = (centre + 2.0**40) - 2.0**40  # constants fold in float64, to what float32 can hold
+    residual = (x * (1 / sigma) - (centre - coarse)) - (z + coarse)
+    return math.where(abs(x) < abs(mu) / 2, residual, 0)
+
+
+@activation(smooth=True, domains={"sigma": POSITIVE})
 def laplace(x: Real, mu: Real = 0.707107, sigma: Real = 0.282095) -> Real:
     """Φ((x − μ) / σ).
 
     Ma et al. 2022, Mega: Moving Average Equipped Gated Attention.
     """
-    return ops.ndtr(x * (1 / sigma) - mu / sigma)
+    z = (x - mu) * (1 / sigma)
+    return ops.ndtr(z) + ops.stop_gradient(_score_residual(x, mu, sigma, z) * ops.normal_density(z))
 
 
 @activation
