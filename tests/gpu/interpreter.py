@@ -29,7 +29,9 @@ class InterpretedLaunch(kernels.Launch):
             lambda *arguments, stream: launch._function(kernel)[(programs,)](*arguments)
         )
 
-    def run(self, arguments):
+    def run(self, arguments, inferring):
+        outputs = self.new_outputs(arguments)
         scratch = torch.full((self.plan.scratch_bytes,), 255, dtype=torch.uint8)  # NaN
         with np.errstate(all="ignore"):
             self.launcher([*arguments, scratch.data_ptr()], stream=0)
+        return outputs

@@ -7,13 +7,26 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from ogive.graph.derivatives import derivative, pull_back, push_forward, times, total
-from ogive.graph.node import REDUCTIONS, ZERO, Node, var
+from ogive.graph.node import CONDITIONS, REDUCTIONS, ZERO, Node, var
 from ogive.graph.walk import digest, flatten, ordered, unflatten
 
 FULL = -1  # an output with the shape that the inputs broadcast to
 ROW = -2  # the same, summed along the last axis, which keeps length 1
 
 Shape = tuple[int, ...]
+
+_CHEAP = CONDITIONS | {
+    "var",
+    "const",
+    "add",
+    "sub",
+    "mul",
+    "neg",
+    "abs",
+    "select",
+    "strict",
+    "damp",
+}
 
 _programs: dict[str, Program] = {}
 
@@ -33,6 +46,8 @@ class Program:
         self.operations = frozenset(node.op for node in ordered(outputs))
         # Whether elements interact along the last axis.
         self.has_rows = ROW in self.like or bool(self.operations & {*REDUCTIONS, "position", "top"})
+        # Whether it costs so little that a compiler gains by fusing it into its neighbours.
+        self.is_cheap = not self.has_rows and self.operations <= _CHEAP
 
     def __repr__(self) -> str:
         return f"Program({self.key})"

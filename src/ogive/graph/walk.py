@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -81,6 +82,10 @@ class Definition:
         return _definition, self._flat()
 
     def __repr__(self) -> str:
+        return self._digest
+
+    @functools.cached_property
+    def _digest(self) -> str:
         return digest(self._flat())
 
     def _flat(self) -> tuple[Any, ...]:

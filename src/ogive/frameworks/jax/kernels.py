@@ -15,12 +15,15 @@ from ogive.graph.program import Program
 from ogive.graph.walk import digest
 from ogive.targets import geometry
 
+_SMALL = 1 << 16  # below it, fusing a cheap function into its neighbours saves more than a kernel
+
 
 def is_suitable(ctx: Any, program: Program) -> bool:
     """Whether a kernel can stand in for XLA's own code."""
-    if (
-        ctx.module_context.lowering_parameters.for_export
-    ):  # it must run where ogive is not installed
+    # An export must run where ogive is not installed.
+    if ctx.module_context.lowering_parameters.for_export:
+        return False
+    if program.is_cheap and max(prod(aval.shape) for aval in ctx.avals_in) < _SMALL:
         return False
     # XLA cannot split a foreign call among devices.
     return not sharded.is_shared(ctx) and all(prod(aval.shape) for aval in ctx.avals_in)

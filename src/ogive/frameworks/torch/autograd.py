@@ -35,7 +35,7 @@ def apply_directly(program: Program, values: Sequence[Any]) -> Sequence[Tensor] 
         for value in values:
             if type(value) is not float and value.requires_grad:
                 return _apply_direct(program, ready, *values)
-    return ready[0].infer(ready[1])
+    return ready[0].run(ready[1], True)
 
 
 def apply(program: Program, values: Sequence[Any]) -> Sequence[Tensor]:
@@ -47,7 +47,7 @@ def apply(program: Program, values: Sequence[Any]) -> Sequence[Tensor]:
     if any(isinstance(value, Tensor) and is_legacy_batchedtensor(value) for value in values):
         # grad(is_grads_batched=True) has a vmap of its own, which knows only built-in operators.
         return namespace.evaluate(program, values)
-    return _General.apply(program, None, *values)
+    return _General.apply(program, not torch.is_grad_enabled(), *values)
 
 
 def _is_functionalizing() -> bool:
@@ -55,35 +55,44 @@ def _is_functionalizing() -> bool:
     return any(each.key() == TransformType.Functionalize for each in get_interpreter_stack() or ())
 
 
-def _save(ctx: Any, program: Program, values: Sequence[Any]) -> list[Tensor | None]:
-    ctx.program = program
-    ctx.numbers = [value if type(value) is float else None for value in values]
-    tensors = [None if type(value) is float else value for value in values]
-    ctx.save_for_backward(*tensors)
+def _save(ctx: Any, program: Program, values: Sequence[Any]) -> Sequence[Tensor | None]:
+    numbers = None
+    if float in map(type, values):
+        numbers = {i: value for i, value in enumerate(values) if type(value) is float}
+        values = [None if i in numbers else value for i, value in enumerate(values)]
+    ctx.call = program, numbers
+    ctx.save_for_backward(*values)
     ctx.set_materialize_grads(False)
-    return tensors
+    return values
 
 
-def _saved(ctx: Any) -> list[Any]:
-    return [n if t is None else t for t, n in zip(ctx.saved_tensors, ctx.numbers)]  # noqa: B905
+def _saved(ctx: Any) -> tuple[Program, Sequence[Any]]:
+    (program, numbers), values = ctx.call, ctx.saved_tensors
+    return program, tuple(map(numbers.get, range(len(values)), values)) if numbers else values
 
 
 def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    program, values = _saved(ctx)
     wanted = ctx.needs_input_grad[2:]
-    given = [cotangent for cotangent in cotangents if cotangent is not None]
-    if not given:
+    if len(cotangents) == 1 and cotangents[0] is not None:  # nearly always, so kept short
+        program, values = program.vjp(wanted), (*values, *cotangents)
+    elif given := [cotangent for cotangent in cotangents if cotangent is not None]:
+        program = program.vjp(wanted, tuple(cotangent is not None for cotangent in cotangents))
+        values = (*values, *given)
+    else:
         return (None,) * (2 + len(wanted))
-    program = ctx.program.vjp(wanted, tuple([cotangent is not None for cotangent in cotangents]))
-    values = _saved(ctx) + given
-    results = iter(apply_directly(program, values) or apply(program, values))
-    return None, None, *[next(results) if want else None for want in wanted]
+    results = apply_directly(program, values) or apply(program, values)
+    if len(results) == len(wanted):
+        return None, None, *results
+    remaining = iter(results)
+    return None, None, *[next(remaining) if want else None for want in wanted]
 
 
 class _Direct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, program: Program, ready: Any, *values: Any) -> tuple[Tensor, ...]:
         _save(ctx, program, values)
-        return ready[0](ready[1])
+        return ready[0].run(ready[1], False)
 
     backward = staticmethod(_backward)
 
@@ -95,8 +104,8 @@ _apply_direct = super(torch.autograd.Function, _Direct).apply
 class _General(torch.autograd.Function):
     @staticmethod
     def forward(*inputs: Any) -> tuple[Tensor, ...]:
-        program, _, *values = inputs
-        return tuple(operator.run(program, values))
+        program, inferring, *values = inputs
+        return tuple(operator.run(program, values, inferring))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
@@ -106,12 +115,13 @@ class _General(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor, ...]:
-        program = ctx.program.jvp(tuple(tangent is not None for tangent in tangents[2:]))
-        return tuple(apply(program, _saved(ctx) + [t for t in tangents if t is not None]))
+        program, values = _saved(ctx)
+        program = program.jvp(tuple(tangent is not None for tangent in tangents[2:]))
+        return tuple(apply(program, [*values, *(t for t in tangents if t is not None)]))
 
     @staticmethod
     def vmap(
-        info: Any, in_dims: Sequence[int | None], program: Program, _: None, *values: Any
+        info: Any, in_dims: Sequence[int | None], program: Program, _: bool, *values: Any
     ) -> Any:
         outputs = batching.batched(apply, torch, program, values, in_dims[2:], info.batch_size)
         return tuple(outputs), (0,) * len(outputs)

@@ -30,11 +30,13 @@ class _GpuLaunch(Launch):
             torch.empty, plan.scratch_bytes, dtype=torch.uint8, device=device
         )
 
-    def run(self, arguments: list[Any]) -> None:
+    def run(self, arguments: list[Any], inferring: bool) -> tuple[torch.Tensor, ...]:
         if torch._C._cuda_getDevice() != self._device:
             with torch.cuda.device(self._device):
-                return self.run(arguments)
+                return self.run(arguments, inferring)
+        outputs = self.new_outputs(arguments)
         if self._scratch:
             scratch = self._scratch()  # the allocator reuses it only later on this stream
             arguments.append(scratch.data_ptr())
         self._launcher(arguments, torch._C._cuda_getCurrentRawStream(self._device))
+        return outputs

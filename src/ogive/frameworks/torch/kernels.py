@@ -6,6 +6,7 @@ import abc
 import ctypes
 import functools
 import importlib.util
+import operator
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -75,36 +76,31 @@ class Launch(abc.ABC):
             for out in outputs
         ]
 
-    def __call__(self, arguments: list[Any]) -> tuple[Tensor, ...]:
-        outputs = [allocate() for allocate in self._allocators]
-        self.run(arguments + [output.data_ptr() for output in outputs])
-        return tuple(outputs)
-
-    def infer(self, arguments: list[Any]) -> tuple[Tensor, ...]:
-        """A call that records no gradient, whose parameters are likely to come again."""
-        return self(arguments)
-
     @abc.abstractmethod
-    def run(self, arguments: list[Any]) -> None:
-        """`arguments` holds an address or a number for each input, then each output's address."""
+    def run(self, arguments: list[Any], inferring: bool) -> tuple[Tensor, ...]:
+        """The outputs. `arguments` holds an address or a number for each input, and is used up.
+
+        `inferring` says that no gradient is recorded, so the parameters are likely to come again.
+        """
+
+    def new_outputs(self, arguments: list[Any]) -> tuple[Tensor, ...]:
+        """Allocate the outputs, and append their addresses."""
+        outputs = tuple(map(operator.call, self._allocators))
+        arguments += map(Tensor.data_ptr, outputs)
+        return outputs
 
 
 class _CpuLaunch(Launch):
     def __init__(self, program: Program, inputs: Sequence[Layout], device: torch.device) -> None:
         from ogive.targets.cpu.call import Call
 
-        self._call = Call(program, inputs)
-        super().__init__(self._call.plan.outputs, device)
+        call = Call(program, inputs)
+        super().__init__(call.plan.outputs, device)
+        self._ways = call.run, call.run_remembering if call.can_remember else call.run
 
-    def run(self, arguments: list[Any]) -> None:
-        self._call.run(arguments, _team(torch.get_num_threads()))
-
-    def infer(self, arguments: list[Any]) -> tuple[Tensor, ...]:
-        if not self._call.can_remember:
-            return self(arguments)
-        outputs = tuple([allocate() for allocate in self._allocators])
-        arguments += [output.data_ptr() for output in outputs]
-        self._call.run_remembering(arguments, _team(torch.get_num_threads()))
+    def run(self, arguments: list[Any], inferring: bool) -> tuple[Tensor, ...]:
+        outputs = self.new_outputs(arguments)
+        self._ways[inferring](arguments, _team(torch.get_num_threads()))
         return outputs
 
 

@@ -71,7 +71,8 @@ class SourceEvaluator(Evaluator):
         self.lines, self.bits, self.block = lines, bits, block
         self.dtype = f"tl.float{bits}"
         self.position = ""  # set where there are rows, with the two masks below
-        self.in_row = self.real_row = ""
+        self.in_row = ""
+        self.real_row: Sequence[str] = ()
 
     def operation(self, node: Node, *args: str) -> str:
         return self.lines.let(self._expression(node, *args))
@@ -124,7 +125,9 @@ class SourceEvaluator(Evaluator):
             padded = self.filled(
                 f"tl.where({self.in_row}, {body}, {self._constant(neutral)})", self.block
             )
-            results.append(self.lines.let(f"tl.{function}({padded}, 1, keep_dims=True)"))
+            results.append(
+                self.lines.let(f"tl.{function}({padded}, {len(self.block) - 1}, keep_dims=True)")
+            )
         return results
 
     def rare_selects(self, test: str, nodes: Sequence[Node]) -> list[str]:
@@ -140,12 +143,12 @@ class SourceEvaluator(Evaluator):
         return results
 
     def loop(self, loop: LoopBody, start: list[str]) -> Sequence[str]:
-        lines, shape = self.lines, (self.block[0], 1)
+        lines, shape = self.lines, (*self.block[:-1], 1)
         state = [lines.let(self.filled(value, shape)) for value in start]
         steps = lines.let("tl.full((), 0, tl.int32)")
 
         def any_running() -> str:
-            return self._any(f"({loop.test(state)} & {self.real_row})", shape)
+            return self._any(f"({' & '.join([loop.test(state), *self.real_row])})", shape)
 
         running = lines.let(any_running())
         with lines.block(f"while {running} & ({steps} < {loop.limit})"):

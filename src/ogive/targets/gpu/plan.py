@@ -22,7 +22,12 @@ LONGEST_ROW = 16384  # a row must fit in a block's registers
 TILE_BYTES = 4096
 WARPS = 4
 WIDEST_TILE = 128  # where columns have parameters or sums of their own
-SUMMING_PROGRAMS = 2048
+SUMMING_WARPS = 8192
+SUMMING_TILE = 1024
+STRIP_LANE = 4
+WIDEST_STRIP = 128
+STAGES = 3
+UNROLL = 1
 FINISHING_TILE = 4096
 
 
@@ -46,7 +51,7 @@ class Plan(Planner):
         loops = _nest(work, work.order)
         if any(node.op == "table" for node in ordered(work.nodes)):  # a lane for each point
             loops.append(Loop(ROW_LENGTH, (0,) * len(loops[0].strides)))
-            self._add(work, loops, (1, _power_of_two(ROW_LENGTH)), warps=1, has_rows=True)
+            self._add(work, loops, (_power_of_two(ROW_LENGTH),), warps=1, has_rows=True)
         else:
             self._add(work, loops, (32,), warps=1)
 
@@ -56,7 +61,7 @@ class Plan(Planner):
         loops.append(geometry.row_loop([b.layout for b in (*work.reads, *work.writes)], work.shape))
         width = _power_of_two(work.shape[-1])
         elements = 1024 if work.order[-1] == axis else 8192  # else rows lie side by side
-        block = (max(1, elements // width), width)
+        block = (elements // width, width) if elements > width else (width,)
         self._add(work, loops, block, warps=min(16, max(4, prod(block) // 512)), has_rows=True)
 
     def add_elementwise(self, work: Work) -> None:
@@ -64,22 +69,22 @@ class Plan(Planner):
         item = max(ITEM_SIZES[buffer.layout.dtype] for buffer in (*work.reads[:1], work.writes[0]))
         elements = TILE_BYTES // item
         summed = [k for k, write in enumerate(work.writes, len(work.reads)) if write.summed]
-        if len(summed) > 2:  # each takes a register for every element
-            elements //= 2
-        block = _block(loops, elements, WIDEST_TILE)
-        if summed:
-            self._add_summing(work, loops, block, summed)
+        if not summed:
+            self._add(work, loops, _block(loops, elements, WIDEST_TILE), WARPS)
+        elif (width := _strip(loops, summed)) is not None:
+            self._add_summing(work, loops, (width,), width // (32 * STRIP_LANE), summed)
         else:
-            self._add(work, loops, block, WARPS)
+            elements = SUMMING_TILE // (2 if len(summed) > 2 else 1)  # each sum takes registers
+            self._add_summing(work, loops, _block(loops, elements, WIDEST_TILE), WARPS, summed)
 
     def _add_summing(
-        self, work: Work, loops: list[Loop], block: tuple[int, ...], summed: list[int]
+        self, work: Work, loops: list[Loop], block: tuple[int, ...], warps: int, summed: list[int]
     ) -> None:
         """Programs sum their parts of the tiles, and one more launch adds the parts in order."""
         looped = [not any(loop.strides[k] for k in summed) for loop in loops]
         tiles = _tiles(loops, block)
         along = prod(n for n, each in zip(tiles, looped, strict=True) if each)
-        part_tiles = max(ceil(prod(tiles) / SUMMING_PROGRAMS), min(4, along))
+        part_tiles = max(ceil(prod(tiles) * warps / SUMMING_WARPS), min(4, along))
         parts = ceil(along / part_tiles)
 
         kept = [i for i, each in enumerate(looped) if not each]
@@ -93,7 +98,9 @@ class Plan(Planner):
             for loop, stride in zip(loops, strides, strict=True)
         ]
         schedule = _Parts(looped, parts, part_tiles, layout.strides[0])
-        self._add(work._replace(writes=writes), into_parts, block, WARPS, parts=schedule)
+        self._add(
+            work._replace(writes=writes), into_parts, block, warps, parts=schedule, stages=STAGES
+        )
 
         groups: dict[tuple[bool, ...], list[int]] = {}
         for k in summed:  # outputs of one shape are finished together
@@ -133,6 +140,7 @@ class Plan(Planner):
         *,
         has_rows: bool = False,
         parts: _Parts | None = None,
+        stages: int = 1,
     ) -> None:
         parts = parts or _Parts([False] * len(loops), 1, 0, 0)
         buffers = [*work.reads, *work.writes]
@@ -152,7 +160,16 @@ class Plan(Planner):
         huge = max(reach, prod(loop.size for loop in loops)) >= 2**30
         levels = tuple(map(Level, blocks, parts.looped))
         kernel = Kernel(
-            work.nodes, tuple(operands), levels, work.bits, warps, multiple, huge, has_rows
+            work.nodes,
+            tuple(operands),
+            levels,
+            work.bits,
+            warps,
+            multiple,
+            huge,
+            has_rows,
+            stages,
+            UNROLL if parts.stride else 1,
         )
         spread = prod(
             n for n, level in zip(_tiles(loops, block), levels, strict=True) if not level.looped
@@ -191,7 +208,16 @@ def _block(loops: Sequence[Loop], elements: int, widest: int) -> tuple[int, ...]
     width = min(
         (2**n for n in range(elements.bit_length())), key=lambda w: waste(w) + 0.05 * (w > widest)
     )
-    return elements // width, width
+    return (elements // width, width) if width < elements else (width,)
+
+
+def _strip(loops: Sequence[Loop], summed: Sequence[int]) -> int | None:
+    """The width of a one-row tile for sums down columns, where each thread keeps its own columns."""
+    columns = loops[-1]
+    if len(loops) == 1 or not all(columns.strides[k] for k in summed) or not WIDEST_STRIP:
+        return None
+    widths = (max(32 * STRIP_LANE, WIDEST_STRIP >> n) for n in range(4))
+    return next((w for w in widths if ceil(columns.size / w) * w <= 1.15 * columns.size), None)
 
 
 def _tiles(loops: Sequence[Loop], block: tuple[int, ...]) -> list[int]:

@@ -45,6 +45,8 @@ class Kernel:
     multiple: int  # of the last level's size, which allows wide loads
     huge: bool  # whether offsets need 64 bits
     has_rows: bool = False  # whether the last level is a whole row
+    stages: int = 1  # of the pipeline that loads tiles ahead in a loop
+    unroll: int = 1
     aligned: bool = True  # whether all addresses are multiples of 16
 
     def arguments(self) -> list[str]:
@@ -88,9 +90,9 @@ class _Writer:
 
         evaluator = SourceEvaluator(lines, kernel.bits, self.block)
         if kernel.has_rows:
-            row, last = self.blocked
+            *beside, last = self.blocked
             evaluator.position = f"index{last}"
-            evaluator.in_row, evaluator.real_row = f"mask{last}", f"mask{row}"
+            evaluator.in_row, evaluator.real_row = f"mask{last}", [f"mask{i}" for i in beside]
         # What does not change from tile to tile is loaded and computed once.
         steady = {n: k for n, k in self.inputs.items() if not set(self._moves(k)) & set(looped)}
         evaluator.known.update({node: self._load(k) for node, k in steady.items()})
@@ -106,7 +108,9 @@ class _Writer:
         lines.add(
             f"end = tl.minimum((part + 1) * part_tiles, {' * '.join(map(self._tiles, looped))})"
         )
-        with lines.block("for step in range(part * part_tiles, end)"):
+        with lines.block(
+            f"for step in tl.range(part * part_tiles, end, num_stages={kernel.stages}, loop_unroll_factor={kernel.unroll})"
+        ):
             lines.add(f"tile = step + tl.full((), 0, {self.index_type})")
             self._locate("tile", looped, leave_rest=False)
             inside = evaluator.scope(
@@ -179,8 +183,15 @@ class _Writer:
     def _load(self, k: int) -> str:
         value = f"operand{k}"
         if self.kernel.operands[k].dtype != "number":
-            mask = self._mask(self._moves(k))
-            value = f"tl.load({self._pointer(k)}{'' if mask == 'None' else f', {mask}, 0'})"
+            mask, pointer = self._mask(self._moves(k)), self._pointer(k)
+            if self.blocked[-1] in self._moves(k) and not any(
+                each.looped for each in self.kernel.levels
+            ):
+                # Each thread reads its own copy, or a parameter would go through shared memory.
+                pointer = f"tl.broadcast_to({pointer}, {self.block})"
+            value = f"tl.load({pointer}{'' if mask == 'None' else f', {mask}, 0'})"
+        if not set(self._moves(k)) & set(self.blocked):  # the interpreter mistypes scalar tests
+            value = f"tl.broadcast_to({value}, {(1,) * len(self.block)})"
         return self.lines.let(f"{value}.to(tl.float{self.kernel.bits})")
 
     def _store(self, k: int, value: str, extra: str = "") -> None:
