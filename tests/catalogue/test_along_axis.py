@@ -113,6 +113,8 @@ def test_nan_spoils_its_own_row_and_infinity_takes_all(lib, name):
 def test_long_rows_in_float32_stay_on_the_simplex(lib, name):
     rng = np.random.default_rng(0)
     x = (rng.normal(size=(4, 100_000)) * [[0], [1e-4], [1], [30]]).astype(np.float32)
+    x = np.concatenate([x, x[1:2] + 1e-3])
+    x[-1, 0] = 1  # the threshold now lies among entries far smaller than the largest
     y = lib.run(og.get(name), x)
     assert 0 <= y.min() <= y.max() <= 1
     np.testing.assert_allclose(y.sum(-1, dtype=np.float64), 1, rtol=2e-6)

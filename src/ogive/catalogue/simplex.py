@@ -13,19 +13,25 @@ from ogive.graph.node import INF, Node, select
 from ogive.graph.ops import row_max, row_sum, stop_gradient, vanish
 
 _MAX_STEPS = 48  # thresholds converge quadratically or in finitely many steps, in under 20
+# From here on a shift is exact in all of the support. Nearer 0 it would round small entries away.
+_EXACT_SHIFT = 4
 
 
-def _scores(x: Node, mask: Node | None) -> tuple[Node, Node]:
-    """The masked row, and how far each entry is below the largest, as a constant."""
+def _scores(x: Node, mask: Node | None, unshifted: float = 0) -> tuple[Node, Node, Node]:
+    """The masked row; the same as a constant, shifted to put its largest entry at 0; that entry.
+
+    A row whose largest entry is smaller in size than `unshifted` stays where it is.
+    """
     x = x if mask is None else select(mask, x, -INF)
     largest = row_max(x)
-    shift = select(largest == -INF, 0, largest)
-    return x, stop_gradient(select(x == shift, 0, x - shift))
+    stays = abs(largest) < unshifted
+    shift = select(stays | (largest == -INF), 0, largest)
+    return x, stop_gradient(select(x == shift, 0, x - shift)), select(stays, largest, 0)
 
 
 def _logits(x: Node, mask: Node | None) -> tuple[Node, Node]:
     """The row less its largest entry, and where that is."""
-    x, gap = _scores(x, mask)
+    x, gap, _ = _scores(x, mask)
     top = gap == 0
     # A lone winner is the reference point of derivatives too, or 1 − p would cancel in them.
     winner = top & (row_sum(top) == 1)
@@ -55,25 +61,26 @@ def _unless_nan(gap: Node, result: Node) -> Node:
 
 
 def _sparsemax(x: Node, mask: Node | None = None) -> Node:
-    x, gap = _scores(x, mask)
+    x, gap, largest = _scores(x, mask, _EXACT_SHIFT)
 
-    def level(z: Node, support: Node) -> Node:
-        return (row_sum(select(support, z, 0)) - 1) / _unless_zero(row_sum(support))
+    def rest(excess: Node, support: Node) -> Node:
+        """What the threshold must still rise by, if the support stays."""
+        return (row_sum(select(support, excess, 0)) - 1) / _unless_zero(row_sum(support))
 
-    # Michelot's iteration: the threshold only rises, and stops once the support does not change.
-    _, threshold = ops.loop(
-        "threshold",
-        [-1, -2],
-        lambda new, old: new > old,
-        lambda new, old: [level(gap, gap > new), new],
-        _MAX_STEPS,
+    def michelot(threshold: Node, count: Node, _: Node) -> list[Node]:
+        support = gap > threshold
+        return [threshold + rest(gap - threshold, support), row_sum(support), count]
+
+    threshold, _, _ = ops.loop(
+        "threshold", [largest - 1, 1e30, INF], lambda _, new, old: new < old, michelot, _MAX_STEPS
     )
-    z, support = gap + vanish(x), gap > threshold
-    return _unless_nan(gap, select(support, z - level(z, support), 0))
+    excess, support = (gap - threshold) + vanish(x), (gap > threshold) | (gap == largest)
+    result = excess - rest(excess, support)
+    return _unless_nan(gap, select(support & (result > 0), result, 0))
 
 
 def _entmax15(x: Node, mask: Node | None = None) -> Node:
-    x, gap = _scores(x, mask)
+    x, gap, largest = _scores(x, mask, _EXACT_SHIFT)
 
     def newton(new: Node, old: Node) -> list[Node]:
         """Newton's method on the norm of the excess, which is convex, so it never overshoots."""
@@ -82,7 +89,7 @@ def _entmax15(x: Node, mask: Node | None = None) -> Node:
         return [new + (square - ops.sqrt(square)) / row_sum(excess), new]
 
     _, threshold = ops.loop(
-        "threshold", [-1, -2], lambda new, old: new - old > 1e-15, newton, _MAX_STEPS
+        "threshold", [largest / 2 - 1, -INF], lambda new, old: new - old > 1e-15, newton, _MAX_STEPS
     )
     # On a known support, what is left of the threshold solves a quadratic.
     support = gap / 2 > threshold
