@@ -8,8 +8,11 @@ from itertools import accumulate, pairwise, repeat, zip_longest
 
 from ogive import math
 from ogive.formulas import Real, activation
-from ogive.graph.node import TraceError, flag
+from ogive.graph.derivatives import derivative
+from ogive.graph.node import TraceError, flag, number
 from ogive.graph.ops import damp, rarely, stop_gradient, vanish
+
+_FAR = 5  # beyond it, the plain quotient's derivative can cancel
 
 
 @activation(learned=["a", "b"])
@@ -76,7 +79,19 @@ def _rational_far_out(x: Real, p: Sequence[Real], q: Sequence[Real]) -> Real:
     return _over_power(y, p, within, 1 / _over_power(y, d, within), slant)
 
 
-@activation(learned=["p", "q"])
+def _rational_near(x: Real, p: Sequence[Real], q: Sequence[Real]) -> Real:
+    return _horner(x, p) / (1 + abs(x) * abs(_horner(x, q)))
+
+
+def _rational_slope(x: Real, p: Sequence[Real], q: Sequence[Real]) -> Real:
+    """The plain form's second derivative cancels sooner than its first, so it gives way sooner."""
+    near, far = (
+        derivative(number(form(x, p, q)), x) for form in (_rational_near, _rational_far_out)
+    )
+    return rarely(abs(x) > _FAR, far, near + rarely(abs(x) > 2, vanish(far - near), 0))
+
+
+@activation(derivative=_rational_slope, learned=["p", "q"])
 def rational(
     x: Real,
     p: Real = (0.038, 0.9067, 3.1605, 3.8293, 1.7871, 0.2894),
@@ -88,5 +103,4 @@ def rational(
 
     Molina et al. 2020, Padé Activation Units.
     """
-    near = _horner(x, p) / (1 + abs(x) * abs(_horner(x, q)))
-    return rarely(abs(x) > 8, _rational_far_out(x, p, q), near)
+    return rarely(abs(x) > _FAR, _rational_far_out(x, p, q), _rational_near(x, p, q))
