@@ -83,17 +83,18 @@ def zero_head(features: int) -> nn.Linear:
 class RecipeParts:
     """Unit weights, normalized activations and variance-preserving skips."""
 
-    def __init__(self, f: str = "relu", share: float = 0.5, **conv_options: Any) -> None:
-        self.f, self.share, self.conv_options = f, share, conv_options
+    def __init__(self, f: str = "relu", centre: bool = False, **conv_options: Any) -> None:
+        self.f, self.centre, self.conv_options = f, centre, conv_options
 
     def conv(self, inputs: int, outputs: int, stride: int) -> nn.Module:
-        return UnitConv2d(inputs, outputs, 3, stride, padding=1, **self.conv_options)
+        centre = self.centre and inputs > 1  # on the image it would take most of the variance
+        return UnitConv2d(inputs, outputs, 3, stride, 1, centre=centre, **self.conv_options)
 
     def activation(self, channels: int) -> list[nn.Module]:
         return [Normalized(self.f, channels)]
 
     def residual(self, branch: nn.Sequential) -> nn.Module:
-        return Residual(branch, self.share)
+        return Residual(branch)
 
 
 class RivalParts:

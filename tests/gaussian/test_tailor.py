@@ -39,10 +39,10 @@ def test_a_corner_at_zero_moves_the_bias():
 
 
 @pytest.mark.parametrize(
-    ("name", "steady"), [("softplus", math.log(1.5)), ("tanh", math.atanh(0.5))]
+    ("name", "steady"), [("softplus", math.log(2)), ("tanh", math.atanh(0.2**0.5))]
 )
 def test_a_smooth_function_shrinks_where_the_variance_is_steady(name, steady):
-    """At small scales the variance map has slope 1 where f″² + 2 f′ f‴ = 0."""
+    """At small scales the variance map has slope 1 / χ where f′ f″ peaks."""
     bias, scale = og.tailor(name, 1000)
     assert bias == pytest.approx(steady, rel=0.08)
     assert 0 < scale < 0.2

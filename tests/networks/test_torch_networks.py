@@ -99,6 +99,12 @@ def test_a_deep_mlp_starts_with_steady_signals_and_gradients():
     assert not model(x).any()
 
 
+def test_an_outlier_does_not_blow_up_in_a_deep_mlp():
+    with torch.no_grad():
+        hidden = ot.MLP(32, 3, width=32, depth=300).hidden(4 * torch.randn(100, 32))
+    assert hidden.square().mean(1).max() < 100
+
+
 def test_a_deep_mlp_learns_xor_one_sample_at_a_time():
     model = ot.MLP(8, 2, width=16, depth=12)
     corners = torch.tensor([[1.0, 1], [-1, -1], [1, -1], [-1, 1]]).repeat(1, 4)

@@ -10,6 +10,7 @@ from ogive.statistics.tailor import tailor
 
 DEFAULT_ACTIVATION = "silu"
 DEFAULT_SHARE = 0.5
+_LEAST_TAILORED_DEPTH = 4  # fewer layers would reach ζ only from the far left of most activations
 _UNITS_PER_NORM = 128  # puts Adam's best rate near 0.01 at every size
 
 
@@ -75,7 +76,7 @@ def stack(
     sizes = {"in_features": in_features, "out_features": out_features}
     for name, size in (sizes | {"width": width, "depth": depth}).items():
         arguments.integer(name, size, at_least=1)
-    bias, scale = tailor(f, depth, zeta=zeta, **params)
+    bias, scale = tailor(f, max(depth, _LEAST_TAILORED_DEPTH), zeta=zeta, **params)
     # A step of Adam changes the stack by about rate · width · depth / norm, as the layers of a
     # nearly linear stack all push the same way. Long rows slow them, and leave the head its pace.
     other_norm = max(1.0, width * depth / _UNITS_PER_NORM)

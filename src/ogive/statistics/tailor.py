@@ -35,8 +35,9 @@ def tailor(
     A larger `zeta` gives a less linear network; 1.5 to 5 all train. `params` are f's own.
 
     Where f has a corner at 0, like ReLU, the scale stays 1 and the bias moves away from the
-    corner. Otherwise the scale shrinks, around the bias at which an error in the input's variance
-    changes least from layer to layer (Martens et al. 2021, Deep Kernel Shaping).
+    corner. Otherwise the scale shrinks, around the bias at which the stack divides an error in its
+    input's variance by ζ. (Martens et al. 2021, Deep Kernel Shaping, leave that error as it is.
+    Then a sample with a few times the usual variance blows up in a deep stack.)
 
     Raises a ValueError, with the reason, where there is no such start: for a straight line, say.
     """
@@ -96,10 +97,11 @@ class _Stack:
         return self.std_and_chi(bias, scale)[1] - self.zeta ** (1 / self.depth)
 
     def drift(self, bias: Any, scale: Any) -> Any:
-        """|log| of the factor by which the stack multiplies an error in the input's variance."""
+        """How far the stack is from dividing an error in its input's variance by ζ, in logs."""
         step = 1e-3
         (low, high), _ = self.std_and_chi(bias, scale * np.exp([[-step], [step]]))
-        return self.depth * np.abs(np.log(np.log(high / low) / (2 * step)))
+        factor = np.log(high / low) / (2 * step)  # one layer's: d log std / d log scale
+        return np.abs(self.depth * np.log(factor) + math.log(self.zeta))
 
     def move_bias(self) -> tuple[float, float] | None:
         """At scale 1, the solution with the largest bias, unless f saturates there."""
