@@ -12,7 +12,7 @@ import ogive as og
 from . import contract, peers
 from .definitions import CATALOGUE
 
-KINKS = [0, 0.5, 1, 3, 6]  # left out, as libraries may differ there by convention
+KINKS = [0, 0.5, 1, 3, 6]  # left out with their neighbours, as conventions differ there
 
 
 def worst(exact, results):
@@ -23,7 +23,7 @@ def worst(exact, results):
 def measure(name, dtype, count):
     """The worst errors of ogive over its three libraries, and of each peer with the function."""
     f, x = og.get(name), contract.inputs(dtype, count)
-    x = x[~np.isin(abs(x), KINKS)]
+    x = x[~np.isclose(abs(x)[:, None], KINKS, rtol=1e-6, atol=0).any(1)]
     lists = {key: value for key, value in f.defaults.items() if isinstance(value, tuple)}
     exact = contract.exact(CATALOGUE[name], x, lists, in_params=bool(lists))
     ours = [

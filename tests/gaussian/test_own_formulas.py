@@ -1,5 +1,6 @@
 """Moments of users' formulas that are hard for a quadrature, against closed forms derived here."""
 
+import mpmath as mp
 import numpy as np
 import pytest
 import torch
@@ -88,3 +89,27 @@ def test_two_derivatives_across_a_jump_that_moves(f, place):
         return jacobian(point), torch.func.jacrev(jacobian)(point)
 
     torch.testing.assert_close(derivatives(ours), derivatives(exact), rtol=1e-9, atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("f", "power", "left"),
+    [
+        (lambda x: math.sqrt(x) if x > 0 else 0.0, 1 / 2, 0),
+        (lambda x: math.sign(x) * abs(x) ** (1 / 3), 1 / 3, -1),
+    ],
+    ids=["square root", "cube root"],
+)
+def test_an_infinite_slope_at_a_kink(f, power, left):
+    def exact(b, s):  # by the parabolic cylinder function
+        right, mirrored = (mp.pcfd(-power - 1, side * b / s) for side in (-1, 1))
+        factor = s**power * mp.gamma(power + 1) * mp.npdf(b / s / mp.sqrt(2))
+        return factor * (right + left * mirrored)
+
+    def mean(point):
+        return og.moments(og.activation(f), *point)[0]
+
+    point = torch.tensor([0.25, 1.5], dtype=torch.float64)
+    gradient = torch.func.grad(mean)
+    got = [mean(point), *gradient(point), *torch.func.jacrev(gradient)(point).ravel()]
+    orders = [(0, 0), (1, 0), (0, 1), (2, 0), (1, 1), (1, 1), (0, 2)]
+    np.testing.assert_allclose(got, [float(mp.diff(exact, (0.25, 1.5), n)) for n in orders], 1e-9)

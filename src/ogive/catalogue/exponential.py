@@ -111,10 +111,15 @@ def softplus(x: Real, beta: Real = 1.0) -> Real:
     return x if beta * x > 50 else ops.softplus(beta * x) / beta
 
 
-@activation(derivative=lambda x: 1 / abs(ops.expm1(-x)), smooth=True)
+def _rise(x: Real) -> Real:
+    """1 − e^−x for x ≥ 0, with all its digits even where it is nearly or wholly subnormal."""
+    small = math.where(x == 0, ops.vanish(x), x)  # never −0
+    return math.where(x < 1e-30, small, -ops.expm1(-x))
+
+
+@activation(derivative=lambda x: 1 / _rise(x), smooth=True)
 def _inv_softplus(x: Real) -> Real:
-    # The logarithm would magnify the rounding of a subnormal 1 − e^−x.
-    return x + ops.log(math.where(x < 1e-30, x, -ops.expm1(-x)))
+    return x + ops.log(_rise(x))
 
 
 @activation
