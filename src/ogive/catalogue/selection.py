@@ -48,7 +48,7 @@ def maxout(x: Real, pieces: int | None = None, axis: int = -1) -> Real:
         rows = rows.reshape((*rows.shape[:-1], length // pieces, pieces))
     elif length == 0:
         raise ValueError("maxout needs at least one entry along its axis, which is empty.")
-    result = frameworks.call(_MAXOUT, 1, (rows,))[0].squeeze(-1)
+    result = frameworks.call(_MAXOUT, (1, 0), (rows,))[0].squeeze(-1)
     return result if pieces is None else from_rows(result, axis)
 
 

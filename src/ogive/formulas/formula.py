@@ -15,10 +15,10 @@ from ogive.formulas import parameters
 from ogive.formulas.parameters import Default, Symbols, Variant
 from ogive.graph import kinks, ops
 from ogive.graph.derivatives import derivative
-from ogive.graph.node import Node, hole, var
+from ogive.graph.node import Node, hole, make, var
 from ogive.graph.program import Family, Program, program
 from ogive.graph.trace import trace
-from ogive.graph.walk import Listing, digest, flatten, substitute, unflatten
+from ogive.graph.walk import Definition, Listing, digest, flatten, substitute, unflatten
 
 Real: TypeAlias = Any  # a number, an array of any library, or a symbol
 Domains: TypeAlias = Mapping[str, tuple[float, float]]
@@ -110,6 +110,13 @@ class Formula(Generic[P]):
         """The graph at these nodes, one for each parameter, without the guard for a NaN in x."""
         ordered = {name: params[name] for name in self.defaults}
         return substitute(self._graph(parameters.all_of(ordered)), [x, *parameters.leaves(ordered)])
+
+    def as_unit(self, x: Node, params: Symbols) -> Node:
+        """`inline`, as one node, so that derivatives in all that x depends on share one slope."""
+        ordered = {name: params[name] for name in self.defaults}
+        arguments = [x, *parameters.leaves(ordered)]
+        value = ops.strict(var(0), self._graph(parameters.all_of(ordered)))
+        return make("call", *arguments, payload=Definition(value, (None,) * len(arguments), False))
 
     @property
     def __signature__(self) -> inspect.Signature:

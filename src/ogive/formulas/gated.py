@@ -81,16 +81,17 @@ class GatedUnit:
             v if isinstance(v, int | float) else frameworks.adapter_for((v,)).asarray(v)[..., None]
             for v in values
         ]
-        (y,) = frameworks.call(self._packed, variant, (adapter.moveaxis(halves, axis, -1), *beside))
+        rows = adapter.moveaxis(halves, axis, -1)
+        (y,) = frameworks.call(self._packed, (*variant, x.ndim - axis), (rows, *beside))
         return y.squeeze(-1)
 
     def _separate_program(self, variant: Variant) -> Program:
         symbols, count = parameters.symbols(self.name, self.formula.defaults, variant, first=2)
         return program(count, [self.formula(var(0), **symbols) * var(1)])
 
-    def _packed_program(self, variant: tuple[Variant, bool]) -> Program:
+    def _packed_program(self, variant: tuple[Variant, bool, int]) -> Program:
         symbols, count = parameters.symbols(self.name, self.formula.defaults, variant[0], first=1)
         first, second = (ops.row_sum(select(j == ops.POSITION, var(0), 0)) for j in range(2))
         gate, value = (first, second) if variant[1] else (second, first)
         result = self.formula(gate, **symbols) * value
-        return program(count, [select(ops.POSITION == 0, result, 0)], [ROW])
+        return program(count, [select(ops.POSITION == 0, result, 0)], [ROW], variant[2])

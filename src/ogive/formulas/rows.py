@@ -16,10 +16,11 @@ from ogive.graph.program import FULL, Family, Program, program
 
 
 def row_family(name: str, body: Callable[..., Node], like: int = FULL) -> Family:
-    """The programs `body(x, *others)`. The variant is the number of inputs."""
+    """The programs `body(x, *others)`. The variant is (the number of inputs, `row_depth`)."""
 
-    def build(count: int) -> Program:
-        return program(count, [body(*map(var, range(count)))], [like])
+    def build(variant: tuple[int, int]) -> Program:
+        count, depth = variant
+        return program(count, [body(*map(var, range(count)))], [like], depth)
 
     return Family(f"rows:{name}", build)
 
@@ -59,7 +60,7 @@ def along(family: Family, x: Real, axis: int, *others: Hashable, where: Real = N
                 "`where` must broadcast to the shape of x. Give it length 1 where it is shared."
             )
         values.append(mask)
-    return from_rows(frameworks.call(family, len(values), values)[0], axis)
+    return from_rows(frameworks.call(family, (len(values), ~axis % rows.ndim), values)[0], axis)
 
 
 def _unit_norm(w: Node) -> Node:

@@ -36,10 +36,14 @@ class Program:
 
     `like` says what becomes of each output: `FULL` or `ROW`, in the first input's dtype, or the
     index of the input to whose shape it is summed and whose dtype it takes. Get one from `program`.
+
+    `row_depth` is a hint: the last axis was moved there past this many others.
     """
 
-    def __init__(self, key: str, inputs: int, outputs: Sequence[Node], like: Sequence[int]) -> None:
-        self.key = key
+    def __init__(
+        self, key: str, inputs: int, outputs: Sequence[Node], like: Sequence[int], row_depth: int
+    ) -> None:
+        self.key, self.row_depth = key, row_depth
         self.inputs = inputs
         self.outputs = tuple(outputs)
         self.like = tuple(like)
@@ -53,7 +57,7 @@ class Program:
         return f"Program({self.key})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.inputs, flatten(self.outputs), self.like)
+        return _restore, (self.inputs, flatten(self.outputs), self.like, self.row_depth)
 
     def output_shapes(self, full: Shape, shapes: Sequence[Shape]) -> list[Shape]:
         special = {FULL: full, ROW: (*full[:-1], 1)}
@@ -66,7 +70,7 @@ class Program:
         pairs = [(root, var(self.inputs + i)) for i, root in enumerate(roots)]
         like = [i for i, want in enumerate(wanted) if want]
         cotangents = pull_back(pairs, [var(i) for i in like])
-        return program(self.inputs + len(roots), _zeros_for_none(cotangents), like)
+        return program(self.inputs + len(roots), _zeros_for_none(cotangents), like, self.row_depth)
 
     @functools.cache  # noqa: B019
     def jvp(self, given: tuple[bool, ...]) -> Program:
@@ -80,14 +84,18 @@ class Program:
                 total(_linear_in(seed, derivative(output, wrt)) for wrt, seed in seeds.items())
                 for output in self.outputs
             ]
-        return program(self.inputs + len(seeds), _zeros_for_none(tangents), self.like)
+        return program(
+            self.inputs + len(seeds), _zeros_for_none(tangents), self.like, self.row_depth
+        )
 
 
-def program(inputs: int, outputs: Sequence[Node], like: Sequence[int] | None = None) -> Program:
+def program(
+    inputs: int, outputs: Sequence[Node], like: Sequence[int] | None = None, row_depth: int = 0
+) -> Program:
     """The one program with this content."""
     like = (FULL,) * len(outputs) if like is None else tuple(like)
-    key = digest((inputs, flatten(outputs), like))
-    return _programs.setdefault(key, Program(key, inputs, outputs, like))
+    key = digest((inputs, flatten(outputs), like, row_depth))
+    return _programs.setdefault(key, Program(key, inputs, outputs, like, row_depth))
 
 
 def find(key: str) -> Program:
@@ -123,5 +131,5 @@ def _zeros_for_none(nodes: Sequence[Node | None]) -> list[Node]:
     return [ZERO if node is None else node for node in nodes]
 
 
-def _restore(inputs: int, listing: Any, like: Sequence[int]) -> Program:
-    return program(inputs, unflatten(listing), like)
+def _restore(inputs: int, listing: Any, *rest: Any) -> Program:
+    return program(inputs, unflatten(listing), *rest)

@@ -200,7 +200,8 @@ class Expansions:
         turn, square = n - 4 * _round(n / 4), r * r
         sine = r + r * square * self._polynomial(square, polynomials.SIN_REST, 0, 0.62, ulps=0.5)
         cosine = 1 + square * self._polynomial(square, polynomials.COS_REST, 0, 0.62, ulps=0.5)
-        return turn, *(select(abs(turn) == 2, -value, value) for value in (sine, cosine))
+        half = abs(turn) == 2
+        return turn, select(half, -sine, sine), select(half, -cosine, cosine)
 
     def _unless_huge(self, function: str, x: Node, value: Node) -> Node:
         """`value`, patched from the C library in the rare vectors that hold a huge angle."""

@@ -43,7 +43,7 @@ class _Normalized(Formula[...]):
             if norm_grad_block:
                 mean, std = ops.stop_gradient(mean), ops.stop_gradient(std)
             inverse = ops.precise(1 / ops.maximum(min_std, std))
-            return (f(scale * x + bias, **params) - ops.precise(mean)) * inverse
+            return (f.as_unit(scale * x + bias, params) - ops.precise(mean)) * inverse
 
         super().__init__(
             f"normalized_{f.name}",

@@ -9,6 +9,8 @@ from math import prod
 from typing import Any
 
 import jax
+import numpy as np
+from jax.extend.mlir.dialects import stablehlo
 
 from ogive.frameworks.jax import sharded
 from ogive.graph.program import Program
@@ -30,14 +32,42 @@ def is_suitable(ctx: Any, program: Program) -> bool:
 
 
 def lower(ctx: Any, program: Program, operands: Sequence[Any]) -> Any:
-    layouts = tuple(
-        geometry.dense(aval.dtype.name, aval.shape, range(aval.ndim)) for aval in ctx.avals_in
+    # Buffers have the row's axis back where it came from, so XLA cancels the transposes.
+    layouts = tuple(_stored(aval, program.row_depth) for aval in ctx.avals_in)
+    name, handler = _target(program, layouts)
+    orders, out_orders = (list(map(_order, each)) for each in (layouts, handler.outputs))
+    stored = ctx.replace(
+        avals_in=list(map(_transposed, ctx.avals_in, orders)),
+        avals_out=list(map(_transposed, ctx.avals_out, out_orders)),
     )
-    return jax.ffi.ffi_lowering(_target(program, layouts)[0])(ctx, *operands)
+    results = jax.ffi.ffi_lowering(name)(stored, *map(_transpose, operands, orders))
+    return [_transpose(r, np.argsort(o).tolist()) for r, o in zip(results, out_orders, strict=True)]
+
+
+def _stored(aval: Any, row_depth: int) -> geometry.Layout:
+    axes = list(range(aval.ndim))
+    if aval.ndim > row_depth:
+        axes.insert(aval.ndim - 1 - row_depth, axes.pop())
+    return geometry.dense(aval.dtype.name, aval.shape, axes)
+
+
+def _order(layout: geometry.Layout) -> list[int]:
+    """The axes in memory. Those of length 1 are not moved for their own sake."""
+    order = geometry.memory_order([layout], layout.shape)
+    long = [axis for axis in order if layout.shape[axis] > 1]
+    return sorted(order) if long == sorted(long) else order
+
+
+def _transposed(aval: Any, order: list[int]) -> Any:
+    return jax.core.ShapedArray([aval.shape[axis] for axis in order], aval.dtype)
+
+
+def _transpose(value: Any, order: list[int]) -> Any:
+    return value if order == sorted(order) else stablehlo.transpose(value, order)
 
 
 @functools.cache
-def _target(program: Program, layouts: tuple[geometry.Layout, ...]) -> tuple[str, object]:
+def _target(program: Program, layouts: tuple[geometry.Layout, ...]) -> tuple[str, Any]:
     """A registered handler's name, and the memory that must outlive it.
 
     The name is the same in every process, as JAX's persistent compilation cache needs.

@@ -13,6 +13,7 @@ class Handler:
     """`address` is valid for as long as this object lives."""
 
     def __init__(self, plan: Plan) -> None:
+        self.outputs = plan.outputs
         self._parts = (plan.code, runtime.team_for(plan.cost), b"ogive: out of memory")
         addresses = map(runtime.address_of, self._parts)
         self._context = runtime.pack(runtime.native_function("driver", "run"), *addresses)
