@@ -120,6 +120,18 @@ def test_long_rows_in_float32_stay_on_the_simplex(lib, name):
     np.testing.assert_allclose(y.sum(-1, dtype=np.float64), 1, rtol=2e-6)
 
 
+@pytest.mark.parametrize(("length", "axis"), [(512, 1), (1024, 1), (32, 0), (64, 0)])
+def test_sums_of_equal_terms_stay_within_the_contract(length, axis):
+    x = np.repeat(np.random.default_rng(0).uniform(-0.1, 0, (3000, 1)), length, 1).astype(
+        np.float32
+    )
+    x[:, 0] = 0  # the other entries' rounding errors all have one sign
+    x = x if axis else x.T.copy()
+    exact = torch.softmax(torch.from_numpy(x).double(), axis).numpy()
+    allowed = contract.K[0] * np.finfo(np.float32).eps * exact * (1 + 2 * abs(x))
+    assert (abs(og.softmax(x, axis) - exact) <= allowed).all()
+
+
 def with_ties(shape):
     rng = np.random.default_rng(0)
     x = rng.integers(-3, 4, shape) * 10.0 ** rng.choice([-30, 0, 0, 30], shape)
