@@ -66,8 +66,6 @@ def push_forward(
         given = [tangents[arg] for arg in children(node)]
         if node.op == "expect":
             tangents[node] = _expectation(node, seeds)
-        elif node is NAN:  # where a function is undefined, so are its derivatives
-            tangents[node] = NAN
         elif any(t is not None for t in given):
             tangents[node] = _tangent(node, given)
         else:
@@ -162,10 +160,15 @@ def _tangent(node: Node, given: list[Node | None]) -> Node | None:
         case "abs":
             return _scaled(da, lambda t: select(a > 0, t, select(a < 0, -t, 0)))
         case "pow":
-            in_base = ops.damp(make("pow", a, b - 1), b)
+            # Rounding b − 1 would cost digits at extreme a, so that form is only for the edges.
+            edge = ~ops.is_finite(node) | (abs(node) < 1e-30) | (a == 0)
+            in_base = ops.damp(ops.rarely(edge, make("pow", a, b - 1), node / a), b)
             return total([_chain(da, in_base), _chain(db, ops.damp(ops.log(a), node))])
         case "select":
-            return make("select", a, _or_zero(given[1]), _or_zero(db), payload=node.payload)
+            # Where a function is undefined, so are its derivatives.
+            pairs = zip(node.args[1:], given[1:], strict=True)
+            branches = (NAN if branch is NAN else _or_zero(t) for branch, t in pairs)
+            return make("select", a, *branches, payload=node.payload)
         case "vanish":
             return da
         case "strict":

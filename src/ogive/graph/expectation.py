@@ -12,13 +12,14 @@ computed beside it.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import chain
 from typing import NamedTuple
 
 from ogive.graph import ops
 from ogive.graph.derivatives import Z
 from ogive.graph.kinks import bends, inline_calls, split_at_kinks, turning_switches, without_guards
-from ogive.graph.node import ZERO, Node, const, hole, make
+from ogive.graph.node import ONE, ZERO, Node, const, hole, make, select
 from ogive.graph.walk import ordered, rewrite
 
 
@@ -28,8 +29,12 @@ class Integral(NamedTuple):
     holes: tuple[str, ...]
 
 
-def mean_and_variance(value: Node) -> tuple[Node, Node]:
-    """The mean and variance of a graph of `Z`."""
+def mean_and_variance(f: Callable[[Node], Node], bias: Node, scale: Node) -> tuple[Node, Node]:
+    """The mean and variance of f(scale · z + bias)."""
+    value, weight = f(scale * Z + bias), ONE
+    if _may_have_infinite_slope(value):
+        u, weight = _with_moving_density(bias, scale)
+        value = f(u)
     (plain,) = without_guards(inline_calls([value]))
     if any(node.op == "precise" and Z.free <= node.free for node in ordered([plain])):
         raise ValueError(
@@ -45,7 +50,25 @@ def mean_and_variance(value: Node) -> tuple[Node, Node]:
     measure = make("measure", plain, centre, centred, *switches, *chain(*bends(plain, Z).items()))
     payload = Integral(("z", *(f"side {j}" for j in range(len(switches)))))
     first, second = (
-        make("expect", measure, integrand, *[ZERO] * len(switches), payload=payload)
+        make("expect", measure, integrand * weight, *[ZERO] * len(switches), payload=payload)
         for integrand in (centred, centred * centred)
     )
     return centre + first, second - first * first
+
+
+def _may_have_infinite_slope(value: Node) -> bool:
+    nodes = ordered(inline_calls([value], keep_smooth=True))
+    return any(n.op in ("sqrt", "pow", "log") and Z.free <= n.args[0].free for n in nodes)
+
+
+def _with_moving_density(bias: Node, scale: Node) -> tuple[Node, Node]:
+    """f's argument held still, and a weight of 1 that has the derivatives of its density.
+
+    So f itself is not differentiated, except at scales so small that dividing by them would
+    magnify its rounding.
+    """
+    small = abs(scale) < 1e-3 * abs(bias) + 1e-6
+    b, s = (select(small, v, ops.stop_gradient(v)) for v in (bias, scale))
+    db, ds = (ops.vanish(select(small, 0, v)) / select(small, 1, scale) for v in (bias, scale))
+    shift = db + Z * ds
+    return s * Z + b, ops.exp(shift * (Z - shift / 2)) * (1 - ds)

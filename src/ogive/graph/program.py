@@ -124,7 +124,8 @@ class Family:
 
 def _linear_in(seed: Node, slope: Node) -> Node | None:
     # A slope that is 0 or NaN must keep its seed, or transposing the product would lose the NaN.
-    return slope * seed if slope.op == "strict" and slope.args[1] is ZERO else times(slope, seed)
+    product = times(slope, seed)
+    return product if product is None or seed.free <= product.free else slope * seed
 
 
 def _zeros_for_none(nodes: Sequence[Node | None]) -> list[Node]:

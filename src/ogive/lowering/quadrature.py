@@ -124,7 +124,8 @@ class _March:
             )[0]
 
         def integral(weights: Node, node: Node) -> Node:
-            return width * ops.row_sum(weights * density * on_side(node, z))
+            # Between kinks that coincide, a panel is empty and its sides may be impossible.
+            return ops.damp(ops.row_sum(weights * density * on_side(node, z)), width)
 
         squared = self.centred * self.centred
         added = integral(kronrod, squared)

@@ -49,7 +49,7 @@ def moment_graphs(f: Formula[...], bias: Node, scale: Node, params: Symbols) -> 
     if f in CLOSED_FORMS:
         mean, std = CLOSED_FORMS[f](bias, scale, **params)
     else:
-        mean, variance = mean_and_variance(f.inline(scale * Z + bias, params))
+        mean, variance = mean_and_variance(lambda u: f.inline(u, params), bias, scale)
         std = root(variance)
     missing = _undefined(f, params)
     mean, std = select(missing, NAN, mean), select(missing, NAN, select(scale == 0, 0, std))

@@ -10,6 +10,7 @@ from math import ceil, prod
 from ogive.graph.node import Node
 from ogive.graph.walk import ordered
 from ogive.targets import geometry
+from ogive.targets.cpu import jit
 from ogive.targets.cpu.kernel import MAX_SUMMED_COLUMNS, Mode
 from ogive.targets.geometry import Loop
 from ogive.targets.planner import Work
@@ -17,6 +18,7 @@ from ogive.targets.planner import Work
 _TILE_ELEMENTS = 8192
 _MAX_SUMMED_ROWS = 64  # added in working precision before they join a float64 total
 _MAX_SUMMING_PARTS = 64
+_MAX_SERIAL_TERMS = 32  # of a row, that one lane may add in working precision
 _MAX_PARTS = 4096
 _SHORT_ROW = 4  # up to here, a row would leave most of a vector's lanes idle
 
@@ -82,8 +84,17 @@ def tile_rows(work: Work) -> Tiling:
     row = geometry.row_loop(layouts, full)
     *outer, beside = geometry.loop_nest(layouts, full, [a for a in order if a != axis], least=1)
     count = max(1, _TILE_ELEMENTS // row.size)
+    lanes = jit.VECTOR_BITS // work.bits
     is_fastest = all(full[a] == 1 for a in order[order.index(axis) + 1 :])
     if beside.size <= _SHORT_ROW or (is_fastest and row.size > _SHORT_ROW):
-        return Tiling(Mode.ALONG, [*outer, beside, row], count, row.size, long_rows=row.size > 1024)
+        return Tiling(
+            Mode.ALONG,
+            [*outer, beside, row],
+            count,
+            row.size,
+            long_rows=row.size > _MAX_SERIAL_TERMS * lanes,
+        )
     width = ceil(count / 16) * 16
-    return Tiling(Mode.ACROSS, [*outer, row, beside], row.size, width, long_rows=row.size > 64)
+    return Tiling(
+        Mode.ACROSS, [*outer, row, beside], row.size, width, long_rows=row.size > _MAX_SERIAL_TERMS
+    )
