@@ -15,8 +15,9 @@ from ogive.lowering.elementary import FORMATS
 from ogive.lowering.passes import Dialect
 from ogive.targets.evaluator import Evaluator, LoopBody
 
-# In float32 the hardware's exp is good to 2 ulps for an input one rounding away, and its division
-# to 2 ulps. Its square root and Triton's log flush subnormals, so those two are not used.
+# In float32 the hardware's exp is good to 2 ulps for an input one rounding away, which is enough.
+# Its division could take tanh above 1 and its square root flushes subnormals, so both are rounded
+# correctly.
 DIALECT = Dialect(frozenset({"exp"}))
 
 _TEMPLATES = {
@@ -32,6 +33,7 @@ _TEMPLATES = {
     "or": "{} | {}",
     "not": "{} == 0",
     "select": "tl.where({}, {}, {})",
+    "sqrt": "tl.sqrt({})",
     "abs": "tl.abs({})",
     "round": "tl.floor({} + 0.5)",
     "exp": "tl.exp({})",
@@ -96,8 +98,8 @@ class SourceEvaluator(Evaluator):
                         f"tl.where({self.position} == {i}, {self._constant(value)}, {result})"
                     )
                 return result
-            case "sqrt":
-                return f"tl.{'sqrt_rn' if self.bits == 32 else 'sqrt'}({args[0]})"
+            case "sqrt" | "div" if self.bits == 32:
+                return f"tl.{node.op}_rn({', '.join(args)})"
             case "exponent":
                 return f"(({args[0]}.to({integer}, bitcast=True) >> {fraction}) - {bias}).to({self.dtype})"
             case "ldexp":  # by two factors, to reach subnormals

@@ -40,7 +40,12 @@ def compile_kernel(kernel: Kernel, target: Any = None) -> Any:
     """Build for `target`, or for the current device. Triton keeps the result on disk."""
     signature = dict.fromkeys(kernel.arguments(), "i64")
     code = triton.compiler.ASTSource(_function(kernel), signature)
-    options = {"num_warps": kernel.warps, "num_stages": 1, "enable_fp_fusion": True}
+    options = {
+        "num_warps": kernel.warps,
+        "num_stages": 1,
+        "enable_fp_fusion": True,
+        "enable_reflect_ftz": False,  # or abs and floor would read subnormals as 0
+    }
     return triton.compile(code, target=target, options=options)
 
 

@@ -18,7 +18,7 @@ from ogive.targets.planner import Buffer, Place, Planner, Work
 
 LONGEST_ROW = 16384  # a row must fit in a block's registers
 
-# Tuned on an H100. They depend on no device, so neither does the order of a sum.
+# These depend on no device, so neither does the order of a sum.
 TILE_BYTES = 4096
 WARPS = 4
 WIDEST_TILE = 128  # where columns have parameters or sums of their own
