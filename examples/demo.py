@@ -49,12 +49,12 @@ def zero_head() -> nn.Module:
     return head
 
 
-# Each with its best learning rate, for each batch size.
+# Each with the best of three learning rates, for each batch size.
 NETWORKS: dict[str, tuple[Callable[[], nn.Module], dict[int, float]]] = {
-    "ogive MLP": (ogive_mlp, {64: 1e-2, 2: 3e-3}),
+    "ogive MLP": (ogive_mlp, {64: 1e-2, 2: 1e-3}),
     "ogive BiasSELUNorm": (ogive_selu, {64: 1e-2, 2: 3e-3}),
-    "BatchNorm + SELU": (lambda: batch_norm(nn.SELU), {64: 1e-3, 2: 1e-3}),
-    "BatchNorm + ReLU": (lambda: batch_norm(nn.ReLU), {64: 1e-3, 2: 1e-3}),
+    "BatchNorm + SELU": (lambda: batch_norm(nn.SELU), {64: 3e-3, 2: 1e-3}),
+    "BatchNorm + ReLU": (lambda: batch_norm(nn.ReLU), {64: 3e-4, 2: 3e-4}),
 }
 
 
