@@ -18,21 +18,20 @@ SETTINGS: list[tuple[str, str, dict[str, int], int]] = [
     ("MLP, 100 × 128", "mlp", {"depth": 100, "width": 128}, 128),
     ("MLP, 64 × 64", "mlp", {"depth": 64, "width": 64}, 2),
 ]
-RIVAL_ACTIVATION = {"resnet": "relu", "mlp": "selu"}
+RIVAL_ACTIVATION = {"resnet": "relu", "mlp": "selu"}  # those of BatchNorm's best starts
+OUR_ACTIVATIONS = ("relu", "silu")  # moments in closed form, and by quadrature
 STEPS_PER_TURN = 5
 
 
 def step_times(architecture: str, sizes: dict[str, int], batch: int, turns: int) -> list[float]:
-    """BatchNorm's and our median milliseconds for forward, backward and Adam."""
+    """BatchNorm's and then our median milliseconds for forward, backward and Adam."""
     torch.manual_seed(0)
     images, labels = torch.randn(batch, 1, 28, 28), torch.randint(CLASSES, (batch,))
     build: Any = ARCHITECTURES[architecture]
-    models = [
-        build("BatchNorm", f=RIVAL_ACTIVATION[architecture], **sizes),
-        build("ogive", **sizes),
-    ]
+    models = [build("BatchNorm", f=RIVAL_ACTIVATION[architecture], **sizes)]
+    models += [build("ogive", f=f, **sizes) for f in OUR_ACTIVATIONS]
     optimizers = [torch.optim.Adam(model.parameters(), 1e-5, fused=True) for model in models]
-    seconds: list[list[float]] = [[], []]
+    seconds: list[list[float]] = [[] for _ in models]
     for _ in range(1 + turns):
         for model, optimizer, times in zip(models, optimizers, seconds, strict=True):
             started = time.perf_counter()
@@ -47,13 +46,13 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=11)
     turns = parser.parse_args().turns
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads\n")
-    print("| network | batch | BatchNorm, ms | ogive, ms | speed-up |")
-    print("| --- | --: | --: | --: | --: |")
+    columns = " | ".join(f"ogive {f}, ms (speed-up)" for f in OUR_ACTIVATIONS)
+    print(f"| network | batch | BatchNorm, ms | {columns} |")
+    print("| --- |" + " --: |" * (2 + len(OUR_ACTIVATIONS)))
     for title, architecture, sizes, batch in SETTINGS:
-        theirs, ours = step_times(architecture, sizes, batch, turns)
-        print(
-            f"| {title} | {batch} | {theirs:.2f} | {ours:.2f} | {theirs / ours:.2f} |", flush=True
-        )
+        theirs, *ours = step_times(architecture, sizes, batch, turns)
+        cells = " | ".join(f"{ms:.2f} ({theirs / ms:.2f}×)" for ms in ours)
+        print(f"| {title} | {batch} | {theirs:.2f} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":
