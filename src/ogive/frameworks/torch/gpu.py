@@ -13,7 +13,8 @@ from ogive.graph.program import Program
 from ogive.targets import geometry
 from ogive.targets.geometry import Layout
 from ogive.targets.gpu.launch import Launcher
-from ogive.targets.gpu.plan import LONGEST_ROW, Plan
+from ogive.targets.gpu.plan import Plan
+from ogive.targets.gpu.tiling import LONGEST_ROW
 
 
 def launch_for(program: Program, inputs: Sequence[Layout], device: torch.device) -> Launch | None:

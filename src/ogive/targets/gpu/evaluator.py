@@ -101,7 +101,8 @@ class SourceEvaluator(Evaluator):
             case "sqrt" | "div" if self.bits == 32:
                 return f"tl.{node.op}_rn({', '.join(args)})"
             case "exponent":
-                return f"(({args[0]}.to({integer}, bitcast=True) >> {fraction}) - {bias}).to({self.dtype})"
+                word = self.lines.let(f"{args[0]}.to({integer}, bitcast=True)")
+                return f"(({word} >> {fraction}) - {bias}).to({self.dtype})"
             case "ldexp":  # by two factors, to reach subnormals
                 whole = self.lines.let(f"{args[1]}.to(tl.int32).to({integer})")
                 halves = (f"({whole} >> 1)", f"{whole} - ({whole} >> 1)")

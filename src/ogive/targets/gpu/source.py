@@ -46,7 +46,6 @@ class Kernel:
     huge: bool  # whether offsets need 64 bits
     has_rows: bool = False  # whether the last level is a whole row
     stages: int = 1  # of the pipeline that loads tiles ahead in a loop
-    unroll: int = 1
     aligned: bool = True  # whether all addresses are multiples of 16
 
     def arguments(self) -> list[str]:
@@ -109,7 +108,7 @@ class _Writer:
             f"end = tl.minimum((part + 1) * part_tiles, {' * '.join(map(self._tiles, looped))})"
         )
         with lines.block(
-            f"for step in tl.range(part * part_tiles, end, num_stages={kernel.stages}, loop_unroll_factor={kernel.unroll})"
+            f"for step in tl.range(part * part_tiles, end, num_stages={kernel.stages})"
         ):
             lines.add(f"tile = step + tl.full((), 0, {self.index_type})")
             self._locate("tile", looped, leave_rest=False)
@@ -197,11 +196,9 @@ class _Writer:
     def _store(self, k: int, value: str, extra: str = "") -> None:
         levels, dtype = self.kernel.levels, self.kernel.operands[k].dtype
         # A level of size 1 has stride 0, but still needs its mask.
+        row = self.blocked[-1:] if self.kernel.has_rows else []
         spans = [
-            i
-            for i in self.blocked
-            if i in self._moves(k)
-            or not (levels[i].looped or self.kernel.has_rows and i == self.blocked[-1])
+            i for i in self.blocked if i in self._moves(k) or not (levels[i].looped or i in row)
         ]
         shape = tuple(levels[i].block if i in spans else 1 for i in self.blocked)
         rounded = f"{value}.to(tl.{'float64' if dtype == 'float64' else 'float32'}).to(tl.{dtype})"
