@@ -128,7 +128,7 @@ def main() -> None:
     if options.steps is not None and options.steps < 1:
         parser.error("--steps must be at least 1")
 
-    torch.set_num_threads(1)  # layers this small are fastest on one
+    torch.set_num_threads(1)  # layers this small have too little work to share
     digits = standardized_digits()
     histories = {
         batch: {name: train(name, batch, options.steps or steps, digits) for name in NETWORKS}

@@ -48,7 +48,7 @@ class UnitLinear(nnx.Linear):
     The kernel starts orthogonal. There is no bias unless asked for: the activation holds it.
     `init_norm` scales the raw kernel's start. That leaves the output as it is, and divides the
     rate at which Adam turns the weights by `init_norm` (SGD's by its square).
-    `centre` subtracts the mean of each output's weights first, which helps full convolutions.
+    `centre` subtracts the mean of each output's weights first, which can help convolutions.
     """
 
     def __init__(
@@ -148,7 +148,7 @@ class MLP(nnx.Module):
     It has `depth` pairs of `UnitLinear` and `Normalized`, tailored to that depth: `.first`, and
     the others stacked along a leading axis in `.rest`, so that compiling takes no longer for a
     deeper network. `.head` is a linear layer that starts at zero. Train it with Adam, at a rate
-    of 0.001 to 0.01.
+    of 0.003 to 0.01.
 
     Args:
         in_features, out_features: The lengths of the input's and the output's last axis.

@@ -11,7 +11,7 @@ from ogive.statistics.tailor import tailor
 DEFAULT_ACTIVATION = "silu"
 DEFAULT_SHARE = 0.5
 _LEAST_TAILORED_DEPTH = 4  # fewer layers would reach ζ only from the far left of most activations
-_UNITS_PER_NORM = 128  # puts Adam's best rate near 0.01 at every size
+_UNITS_PER_NORM = 128  # puts Adam's best rate near 0.01 at depths from 64 to 1000
 
 
 def unit_weights(weights: Any, *, outputs_first: bool, centre: bool) -> Any:

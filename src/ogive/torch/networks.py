@@ -51,7 +51,7 @@ class UnitLinear(_UnitWeights, nn.Linear):
     The weights start orthogonal. There is no bias unless asked for: the activation holds it.
     `init_norm` scales the raw weights' start. That leaves the output as it is, and divides the
     rate at which Adam turns the weights by `init_norm` (SGD's by its square).
-    `centre` subtracts the mean of each output's weights first, which helps full convolutions.
+    `centre` subtracts the mean of each output's weights first, which can help convolutions.
     """
 
     def __init__(
@@ -138,7 +138,7 @@ class MLP(nn.Module):
     """A plain network that trains at any depth and batch size, on standardized inputs.
 
     `.hidden` is `depth` pairs of `UnitLinear` and `Normalized`, tailored to that depth, and
-    `.head` a linear layer that starts at zero. Train it with Adam, at a rate of 0.001 to 0.01.
+    `.head` a linear layer that starts at zero. Train it with Adam, at a rate of 0.003 to 0.01.
 
     Args:
         in_features, out_features: The lengths of the input's and the output's last axis.

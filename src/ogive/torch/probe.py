@@ -159,7 +159,8 @@ def _trainable_copy(model: nn.Module) -> nn.Module:
     for module in model.modules():
         for value in (*vars(module).values(), *module.buffers(recurse=False)):
             if isinstance(value, nn.UninitializedBuffer):
-                copies[id(value)] = nn.UninitializedBuffer(device=value.device, dtype=value.dtype)
+                where: dict[str, Any] = {"device": value.device, "dtype": value.dtype}
+                copies[id(value)] = nn.UninitializedBuffer(**where)
             elif isinstance(value, Tensor) and not value.is_leaf:
                 copies[id(value)] = value.clone()
     twin = copy.deepcopy(model, copies)
