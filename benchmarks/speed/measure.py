@@ -60,7 +60,9 @@ def measure(case, seconds):
     memory = {name: contest.peak_memory(f) for name, f in calls.items() if contest.peak_memory}
     rows = []
     for clock_name, clock in contest.clocks.items():
-        timing.settle_threads()
+        if case.device == "cpu":
+            timing.settle_pages(4 * one)
+            timing.settle_threads()
         times = timing.interleave(calls | {"copy": contest.copy}, clock, seconds)
         peers = {name: times[name] for name in contest.peers}
         best = min(peers, key=peers.get)

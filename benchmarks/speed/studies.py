@@ -91,7 +91,7 @@ def _peak_resident_bytes(call):
 def _growth(case, seconds):
     contest = build(case)
     call, clock = contest.ours[case.library], next(iter(contest.clocks.values()))
-    clock(call, 1)
+    clock(call, 12)
     elapsed = timing.interleave({"ours": call}, clock, seconds)["ours"]
     if contest.peak_memory:
         return elapsed, contest.peak_memory(call)
@@ -169,14 +169,13 @@ def allocator(options):
 
 def training(options):
     """A whole step of forward, backward and Adam, beside the same network with BatchNorm."""
-    from benchmarks.training.step_time import SETTINGS, step_times
+    from benchmarks.training.step_time import OUR_ACTIVATIONS, SETTINGS, step_times
 
     for title, architecture, sizes, batch in SETTINGS if options.full else SETTINGS[1:4:2]:
-        theirs, ours = step_times(architecture, sizes, batch, turns=11 if options.full else 3)
-        yield {"network": title, "batch": batch} | {
-            "BatchNorm, ms": round(theirs, 2),
-            "ogive, ms": round(ours, 2),
-            "speed-up": round(theirs / ours, 2),
+        theirs, *ours = step_times(architecture, sizes, batch, turns=11 if options.full else 3)
+        yield {"network": title, "batch": batch, "BatchNorm, ms": round(theirs, 2)} | {
+            f"speed-up with {f}": round(theirs / each, 2)
+            for f, each in zip(OUR_ACTIVATIONS, ours, strict=True)
         }
 
 

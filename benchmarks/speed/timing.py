@@ -29,6 +29,14 @@ def settle_allocator():
     np.empty(31 << 20, np.uint8)
 
 
+def settle_pages(nbytes):
+    """A virtual machine may have handed its free memory to the host, and the first second of large
+    allocations then runs ten times slower. Go through that memory before anyone is timed."""
+    if nbytes >= 32 << 20:
+        for _ in range(16):
+            np.ones(3 * nbytes, np.uint8)
+
+
 def settle_threads():
     """Some schedulers pack a quiet process onto one core, where OpenMP's threads, which spin, wait
     milliseconds for each other. Keep them busy until they have been spread out."""
