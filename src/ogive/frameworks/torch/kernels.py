@@ -109,10 +109,11 @@ def _team(threads: int) -> bytes:
     """torch's own OpenMP threads, so that two pools never compete for the processors."""
     from ogive.targets.cpu import runtime
 
-    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if parallel is None or is_forked():  # a fork loses OpenMP's threads
+    library = ctypes.CDLL(torch._C.__file__)
+    if not hasattr(library, "GOMP_parallel") or is_forked():  # a fork loses OpenMP's threads
         return runtime.own_team(threads)
-    return runtime.openmp_team(runtime.address_of(parallel), threads)
+    parallel, rank = map(runtime.address_of, (library.GOMP_parallel, library.omp_get_thread_num))
+    return runtime.openmp_team(parallel, rank, threads)
 
 
 if os.name == "posix":

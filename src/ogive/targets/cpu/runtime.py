@@ -95,6 +95,6 @@ def _pool() -> int:
     return address
 
 
-def openmp_team(parallel: int, threads: int) -> bytes:
+def openmp_team(parallel: int, rank: int, threads: int) -> bytes:
     """The OpenMP threads of a framework, which are awake between its operations."""
-    return pack(*Team(parallel, threads, grain=40_000, chunks=1))
+    return pack(*Team(parallel, threads, grain=40_000, chunks=1, rank=rank))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from ogive.targets.cpu import records
 from ogive.targets.cpu.native.machine import (
     atomic_add,
+    atomic_read,
+    atomic_swap,
     call,
     doubles,
     offsets,
@@ -18,7 +20,7 @@ SLOT, TEAM = offsets(records.Slot), offsets(records.Team)
 POINTER, VALUE = int(Place.POINTER), int(Place.VALUE)
 
 # A job is one stage under way. It lies at the start of the call's own memory, before the scratch.
-JOB_STAGE, JOB_ARGUMENTS, JOB_CHUNKS, JOB_NEXT = range(4)
+JOB_STAGE, JOB_ARGUMENTS, JOB_TEAM, JOB_CHUNKS, JOB_CLAIMS, JOB_ARRIVED = range(6)
 JOB_BYTES = 64
 PAGE = 4096
 MADV_HUGEPAGE = 14
@@ -32,7 +34,8 @@ def run(plan: int, arguments: int, team_address: int) -> int:
         return 1
     job_address = (memory + JOB_BYTES - 1) & -JOB_BYTES
     job = words(job_address)
-    job[JOB_ARGUMENTS] = arguments
+    job[JOB_ARGUMENTS], job[JOB_TEAM] = arguments, team_address
+    job[JOB_CLAIMS] = on_stack(team[TEAM.threads] * team[TEAM.chunks])
     address = plan + 8 * len(HEADER)
     for _ in range(header[HEADER.stages]):
         stage = words(address)
@@ -57,8 +60,10 @@ def run(plan: int, arguments: int, team_address: int) -> int:
 
         tasks = parts * stage[STAGE.groups]
         threads = min(team[TEAM.threads], tasks, stage[STAGE.cost] // team[TEAM.grain])
-        job[JOB_STAGE], job[JOB_NEXT] = address, 0
+        job[JOB_STAGE], job[JOB_ARRIVED] = address, 0
         job[JOB_CHUNKS] = min(threads * team[TEAM.chunks], tasks) if threads > 1 else 1
+        for chunk in range(job[JOB_CHUNKS]):
+            words(job[JOB_CLAIMS])[chunk] = 0
         if threads > 1:
             # OpenMP ends the threads that a smaller team leaves out, so it always gets them all.
             members = threads if team[TEAM.pool] else team[TEAM.threads]
@@ -88,14 +93,23 @@ def work(job_address: int) -> int:
     table_address = on_stack(3 * count)
     table = words(table_address)
 
-    task = last = 0
+    # A thread starts on the share that it had in the operations before, which is in its cache.
+    team, chunks = words(job[JOB_TEAM]), job[JOB_CHUNKS]
+    if team[TEAM.rank]:
+        rank = call(team[TEAM.rank], 0, 0, 0, 0) & 0xFFFFFFFF
+    else:
+        rank = atomic_add(job_address + 8 * JOB_ARRIVED, 1)
+    task = last = tried = 0
     while True:
-        if task == last:
-            chunk = atomic_add(job_address + 8 * JOB_NEXT, 1)
-            if chunk >= job[JOB_CHUNKS]:
+        while task == last:
+            if tried == chunks:
                 return 0
-            task = parts * groups * chunk // job[JOB_CHUNKS]
-            last = parts * groups * (chunk + 1) // job[JOB_CHUNKS]
+            chunk = (rank * team[TEAM.chunks] + tried) % chunks
+            tried += 1
+            claim = job[JOB_CLAIMS] + 8 * chunk
+            if not atomic_read(claim) and not atomic_swap(claim, 1):
+                task = parts * groups * chunk // chunks
+                last = parts * groups * (chunk + 1) // chunks
         part = task // groups
         for tile in range(tiles * part // parts, tiles * (part + 1) // parts):
             column = (task % groups + tile % tiles_across) * tile_columns
