@@ -8,7 +8,7 @@ from benchmarks.accuracy import contract
 from benchmarks.accuracy.__main__ import main
 from benchmarks.accuracy.definitions import CATALOGUE, PRIMITIVES
 from benchmarks.accuracy.taylor import Series, partial
-from tests.gaussian import exact_moments
+from tests.statistics import exact_moments
 
 
 @pytest.mark.parametrize("name", PRIMITIVES)

@@ -29,6 +29,9 @@ LAYERS = {
     "no softplus": ("BiasSELUNorm", [4], {"axis": 1, "softplus": False}),
     "BiasReluNorm": ("BiasReluNorm", [4], {"axis": 1}),
     "BiasSELUNorm": ("BiasSELUNorm", [4], {"axis": 1}),
+    # A tailored value that is not learned is not stored, so these pin `tailor` itself.
+    "depth, fixed scale": ("Normalized", ["silu", 4], {"axis": 1, "depth": 20, "scale": False}),
+    "depth, fixed bias": ("Normalized", ["relu", 4], {"axis": 1, "depth": 20, "bias": False}),
     "Maxout": ("Maxout", [2], {"axis": 1}),
     "KSparse": ("KSparse", [2], {"axis": 1}),
 }

@@ -9,7 +9,7 @@ from scipy.special import ndtr
 import ogive as og
 from ogive import math
 from tests.catalogue.subjects import DTYPES
-from tests.gaussian.contract import assert_meets_contract
+from tests.statistics.contract import assert_meets_contract
 
 _rng = np.random.default_rng(0)
 BIAS = _rng.normal(0, 5, 1000).astype(np.float32).astype(float)

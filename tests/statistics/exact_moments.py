@@ -1,6 +1,6 @@
 """Gaussian moments by mpmath quadrature of the textbook definitions, stored in exact_moments.csv.
 
-`python -m tests.gaussian.exact_moments` writes the file again, in a few minutes.
+`python -m tests.statistics.exact_moments` writes the file again, in a few minutes.
 """
 
 import csv

@@ -8,9 +8,9 @@ import torch
 import ogive as og
 from benchmarks.accuracy.contract import up_to_second_order
 from tests.catalogue.subjects import DTYPES, PARAMS
-from tests.gaussian.contract import assert_meets_contract
-from tests.gaussian.exact_moments import NAMES, POINTS, stored
 from tests.libraries import NumPy, Torch
+from tests.statistics.contract import assert_meets_contract
+from tests.statistics.exact_moments import NAMES, POINTS, stored
 
 CLOSED = ["identity", "step", "relu", "prelu", "elu", "selu", "exp", "soft_exponential", "sin"]
 
