@@ -108,14 +108,12 @@ class Formula(Generic[P]):
 
     def inline(self, x: Node, params: Symbols) -> Node:
         """The graph at these nodes, one for each parameter, without the guard for a NaN in x."""
-        ordered = {name: params[name] for name in self.defaults}
-        return substitute(self._graph(parameters.all_of(ordered)), [x, *parameters.leaves(ordered)])
+        return substitute(*self._graph_and_arguments(x, params))
 
     def as_unit(self, x: Node, params: Symbols) -> Node:
         """`inline`, as one node, so that derivatives in all that x depends on share one slope."""
-        ordered = {name: params[name] for name in self.defaults}
-        arguments = [x, *parameters.leaves(ordered)]
-        value = ops.strict(var(0), self._graph(parameters.all_of(ordered)))
+        graph, arguments = self._graph_and_arguments(x, params)
+        value = ops.strict(var(0), graph)
         return make("call", *arguments, payload=Definition(value, (None,) * len(arguments), False))
 
     @property
@@ -156,6 +154,11 @@ class Formula(Generic[P]):
             symbols, _ = parameters.symbols(self.name, self.defaults, variant, first=1)
             self._graphs[variant] = trace(lambda: self._body(var(0), **symbols), self.name)
         return self._graphs[variant]
+
+    def _graph_and_arguments(self, x: Node, params: Symbols) -> tuple[Node, list[Node]]:
+        """The graph for lists of these lengths, and a node for each of its variables."""
+        ordered = {name: params[name] for name in self.defaults}
+        return self._graph(parameters.all_of(ordered)), [x, *parameters.leaves(ordered)]
 
     def _program(self, variant: Variant) -> Program:
         symbols, count = parameters.symbols(self.name, self.defaults, variant, first=1)

@@ -14,7 +14,7 @@ from ogive.graph.program import FULL, ROW, Program, Shape
 from ogive.lowering.passes import Dialect, lower
 from ogive.targets import power_sums
 from ogive.targets.evaluator import Evaluator, LoopBody
-from ogive.targets.geometry import broadcast_error
+from ogive.targets.geometry import broadcast_error, working_bits
 
 Array = Any
 Step = Callable[[list[Array]], Any]
@@ -79,9 +79,9 @@ def evaluate(program: Program, arrays: Sequence[Any], namespace: Namespace) -> l
     xp = namespace.xp
     shapes = [getattr(array, "shape", ()) for array in arrays]
     full = namespace.broadcast_shapes(*shapes)
-    wide = arrays[0].dtype == xp.float64 or (program.has_rows and is_long(full[-1]))
-    dtype = xp.float64 if wide else xp.float32
-    stages = lower(program, 64 if wide else 32, namespace.dialect)
+    bits = working_bits(program, full, is_double=arrays[0].dtype == xp.float64)
+    dtype = xp.float64 if bits == 64 else xp.float32
+    stages = lower(program, bits, namespace.dialect)
 
     per_channel = []
     if stages.precise:  # quadrature takes place along a new last axis
@@ -90,7 +90,7 @@ def evaluate(program: Program, arrays: Sequence[Any], namespace: Namespace) -> l
         evaluator = _Arrays(namespace.for_float64(), xp.float64, inputs, (*shape, 1))
         nodes = stages.precise
         # A sum of powers rounds a little worse and works harder, but neither shows here.
-        if namespace.dialect is PORTABLE and not wide and "expect" not in program.operations:
+        if namespace.dialect is PORTABLE and bits == 32 and "expect" not in program.operations:
             nodes = power_sums.collapse(nodes)
         per_channel = [result[..., 0] for result in evaluator.arrays(nodes, (*shape, 1))]
     results = _Arrays(namespace, dtype, [*arrays, *per_channel], full).arrays(stages.main, full)
@@ -101,11 +101,6 @@ def evaluate(program: Program, arrays: Sequence[Any], namespace: Namespace) -> l
         summed = result if like == FULL else _sum_to(xp, result, shape, like == ROW)
         outputs.append(namespace.cast(summed, arrays[max(like, 0)].dtype))
     return outputs
-
-
-def is_long(row: Any) -> bool:
-    """Whether float32 cannot count the entries of a row of this length."""
-    return isinstance(row, int) and row > 2**24
 
 
 def _sum_to(xp: ModuleType, array: Array, shape: Shape, is_row: bool) -> Array:

@@ -50,6 +50,12 @@ def broadcast_error(shapes: Sequence[Shape]) -> ValueError:
     )
 
 
+def working_bits(program: Program, full: Shape, *, is_double: bool) -> int:
+    """The precision to compute in. float32 cannot count the entries of a very long row."""
+    is_long = program.has_rows and isinstance(full[-1], int) and full[-1] > 2**24
+    return 64 if is_double or is_long else 32
+
+
 def memory_order(layouts: Sequence[Layout], full: Shape) -> list[int]:
     """The axes from slowest to fastest in the first array that has all of them."""
     for layout in layouts:

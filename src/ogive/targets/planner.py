@@ -13,7 +13,6 @@ from ogive.graph.node import ZERO, Node
 from ogive.graph.program import Program, Shape
 from ogive.lowering.passes import Dialect, lower, variables
 from ogive.targets import geometry, short_rows
-from ogive.targets.arrays import is_long
 from ogive.targets.geometry import ITEM_SIZES, NUMBER, Layout
 
 
@@ -98,8 +97,7 @@ class Planner(abc.ABC):
                     )
             return
 
-        wide = inputs[0].dtype == "float64" or (program.has_rows and is_long(full[-1]))
-        bits = 64 if wide else 32
+        bits = geometry.working_bits(program, full, is_double=inputs[0].dtype == "float64")
         stages = lower(program, bits, dialect)
         sources = [
             Buffer(Layout("float64", (), ()), Place.VALUE, i)
