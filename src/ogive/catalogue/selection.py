@@ -6,7 +6,8 @@ import operator
 
 from ogive import frameworks
 from ogive.formulas import Real
-from ogive.formulas.rows import along, from_rows, row_family, to_rows
+from ogive.formulas.rows import along, checked_axis, row_family
+from ogive.frameworks.views import ONE_MORE_AXIS, View
 from ogive.graph import ops
 from ogive.graph.node import INF, Node, make, select
 from ogive.graph.ops import POSITION
@@ -37,19 +38,21 @@ def maxout(x: Real, pieces: int | None = None, axis: int = -1) -> Real:
 
     Goodfellow et al. 2013, Maxout Networks.
     """
-    rows = to_rows(x, axis)
-    length = rows.shape[-1]
-    if pieces is not None:
-        if operator.index(pieces) < 1 or length % pieces:
-            raise ValueError(
-                f"maxout cannot split an axis of length {length} into runs of {pieces}. Choose a "
-                "positive number of pieces that divides it."
-            )
-        rows = rows.reshape((*rows.shape[:-1], length // pieces, pieces))
-    elif length == 0:
-        raise ValueError("maxout needs at least one entry along its axis, which is empty.")
-    result = frameworks.call(_MAXOUT, (1, 0), (rows,))[0].squeeze(-1)
-    return result if pieces is None else from_rows(result, axis)
+    x = frameworks.asarray(x)
+    depth = x.ndim - 1 - checked_axis(axis, x.ndim)
+    length = x.shape[axis]
+    if pieces is None:
+        if length == 0:
+            raise ValueError("maxout needs at least one entry along its axis, which is empty.")
+        view = View(depth=depth)
+    elif operator.index(pieces) < 1 or length % pieces:
+        raise ValueError(
+            f"maxout cannot split an axis of length {length} into runs of {pieces}. Choose a "
+            "positive number of pieces that divides it."
+        )
+    else:
+        view = View((length,), (length // pieces, pieces), depth, depth)
+    return frameworks.call_on_views(_MAXOUT, (1, depth), (x,), (view, ONE_MORE_AXIS))
 
 
 def k_sparse(x: Real, k: int, axis: int = -1) -> Real:

@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from ogive.flax.activations import Normalized
-from ogive.formulas import Formula
+from ogive.formulas import Formula, unit_weights
 from ogive.layers import recipe
 from ogive.statistics.tailor import DEFAULT_ZETA
 
@@ -25,7 +25,7 @@ class _OnUnitKernel:
     centre: bool
 
     def __call__(self, inputs: Array, kernel: Array, *args: Any, **kwargs: Any) -> Array:
-        kernel = recipe.unit_weights(kernel, outputs_first=False, centre=self.centre)
+        kernel = unit_weights(kernel, outputs_first=False, centre=self.centre)
         return self.product(inputs, kernel, *args, **kwargs)
 
 

@@ -3,6 +3,6 @@
 from ogive.formulas.activation import activation
 from ogive.formulas.formula import Formula, Real, per_formula
 from ogive.formulas.gated import GatedUnit
-from ogive.formulas.rows import unit_norm
+from ogive.formulas.rows import unit_weights
 
-__all__ = ["Formula", "GatedUnit", "Real", "activation", "per_formula", "unit_norm"]
+__all__ = ["Formula", "GatedUnit", "Real", "activation", "per_formula", "unit_weights"]

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, Self, TypeA
 from ogive import frameworks
 from ogive.formulas import parameters
 from ogive.formulas.parameters import Default, Symbols, Variant
+from ogive.frameworks.views import SAME, View
 from ogive.graph import kinks, ops
 from ogive.graph.derivatives import derivative
 from ogive.graph.node import Node, hole, make, var
@@ -90,6 +91,12 @@ class Formula(Generic[P]):
                 variant, values = parameters.flatten(self.defaults, params)
                 return frameworks.call(self._family, variant, (x, *values))[0]
             return frameworks.call(self._family, tuple(params), (x, *params.values()))[0]
+
+    def per_channel(self, x: Real, params: Mapping[str, Real], after: int) -> Real:
+        """A call whose parameters end with the channels, which in x have `after` axes behind."""
+        variant, values = parameters.flatten(self.defaults, params)
+        views = (SAME, *[View(inner=(1,) * after)] * len(values), SAME)
+        return frameworks.call_on_views(self._family, variant, (x, *values), views)
 
     def derivative(self, wrt: str = "x") -> Formula[P]:
         """The derivative in x, in a parameter, or in one coefficient of a list, such as "p[2]"."""

@@ -9,6 +9,7 @@ from ogive.formulas import parameters
 from ogive.formulas.formula import Formula, Real
 from ogive.formulas.parameters import Variant
 from ogive.formulas.rows import checked_axis
+from ogive.frameworks.views import ONE_MORE_AXIS, View
 from ogive.graph import ops
 from ogive.graph.node import select, var
 from ogive.graph.program import ROW, Family, Program, program
@@ -66,24 +67,22 @@ class GatedUnit:
         adapter = frameworks.adapter_for((x,))
         x = adapter.asarray(x)
         axis = checked_axis(axis, x.ndim)
-        if x.shape[axis] % 2:
+        length, after = x.shape[axis], x.ndim - 1 - axis
+        half = length // 2
+        if length % 2:
             raise ValueError(
-                f"{self.name} splits axis {axis} in two, but its length is {x.shape[axis]}. Choose "
+                f"{self.name} splits axis {axis} in two, but its length is {length}. Choose "
                 "an axis of even length, or pass the gate and the value as two arrays."
             )
-        if adapter.is_exporting():  # standard operators do better on two arrays than on rows
-            first, second = x.chunk(2, axis)
+        if adapter.needs_halves(x):
+            before = (slice(None),) * axis
+            first, second = x[(*before, slice(half))], x[(*before, slice(half, None))]
             pair = (first, second) if variant[1] else (second, first)
             return frameworks.call(self._separate, variant[0], (*pair, *values))[0]
         # Rows of two, so that the gradient is written straight into one packed array.
-        halves = x.reshape((*x.shape[:axis], 2, x.shape[axis] // 2, *x.shape[axis + 1 :]))
-        beside = [
-            v if isinstance(v, int | float) else frameworks.adapter_for((v,)).asarray(v)[..., None]
-            for v in values
-        ]
-        rows = adapter.moveaxis(halves, axis, -1)
-        (y,) = frameworks.call(self._packed, (*variant, x.ndim - axis), (rows, *beside))
-        return y.squeeze(-1)
+        views = (View((length,), (2, half), after, after + 1), *[ONE_MORE_AXIS] * (len(values) + 1))
+        values = [v if isinstance(v, int | float) else frameworks.asarray(v) for v in values]
+        return frameworks.call_on_views(self._packed, (*variant, after + 1), (x, *values), views)
 
     def _separate_program(self, variant: Variant) -> Program:
         symbols, count = parameters.symbols(self.name, self.formula.defaults, variant, first=2)

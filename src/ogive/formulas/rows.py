@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 from numpy.exceptions import AxisError
 
 from ogive import frameworks
 from ogive.formulas.formula import Real
+from ogive.frameworks.views import View
 from ogive.graph import ops
 from ogive.graph.node import Node, select, var
 from ogive.graph.program import FULL, Family, Program, program
@@ -25,42 +27,35 @@ def row_family(name: str, body: Callable[..., Node], like: int = FULL) -> Family
     return Family(f"rows:{name}", build)
 
 
-def to_rows(x: Real, axis: int) -> Any:
-    """`x` as an array with `axis` last."""
-    adapter = frameworks.adapter_for((x,))
-    x = adapter.asarray(x)
-    return x if checked_axis(axis, x.ndim) == x.ndim - 1 else adapter.moveaxis(x, axis, -1)
-
-
-def from_rows(y: Any, axis: int) -> Any:
-    return y if axis in (-1, y.ndim - 1) else frameworks.adapter_for((y,)).moveaxis(y, -1, axis)
-
-
 def checked_axis(axis: int, ndim: int) -> int:
     if not -ndim <= operator.index(axis) < ndim:
         raise AxisError(axis, ndim)
     return axis % ndim
 
 
-def along(family: Family, x: Real, axis: int, *others: Hashable, where: Real = None) -> Real:
+def along(family: Family, x: Real, axis: int, *numbers: float, where: Real = None) -> Real:
     """Run a row program along `axis`. `where` becomes its last input."""
-    rows = to_rows(x, axis)
-    values = [rows, *others]
-    if where is not None:
-        mask = frameworks.adapter_for((where,)).asarray(where)
-        mask = (
-            to_rows(mask[(None,) * (rows.ndim - mask.ndim)], axis)
-            if mask.ndim <= rows.ndim
-            else mask
+    x = frameworks.asarray(x)
+    depth = x.ndim - 1 - checked_axis(axis, x.ndim)
+    values = (x, *numbers) if where is None else (x, *numbers, _mask(where, x))
+    if not depth:
+        return frameworks.call(family, (len(values), 0), values)[0]
+    views = (View(depth=depth),) * (len(values) + 1)
+    return frameworks.call_on_views(family, (len(values), depth), values, views)
+
+
+def _mask(where: Real, x: Any) -> Any:
+    """`where` with as many axes as x."""
+    mask = frameworks.asarray(where)
+    if mask.ndim < x.ndim:
+        mask = mask[(None,) * (x.ndim - mask.ndim)]
+    if mask.ndim > x.ndim or any(
+        m != 1 and m != n for m, n in zip(mask.shape, x.shape, strict=True)
+    ):
+        raise ValueError(
+            "`where` must broadcast to the shape of x. Give it length 1 where it is shared."
         )
-        if mask.ndim > rows.ndim or any(
-            m != 1 and m != n for m, n in zip(mask.shape, rows.shape, strict=True)
-        ):
-            raise ValueError(
-                "`where` must broadcast to the shape of x. Give it length 1 where it is shared."
-            )
-        values.append(mask)
-    return from_rows(frameworks.call(family, (len(values), ~axis % rows.ndim), values)[0], axis)
+    return mask
 
 
 def _unit_norm(w: Node) -> Node:
@@ -74,6 +69,14 @@ _CENTRED = row_family(
 )
 
 
-def unit_norm(w: Real, axis: int = -1, *, centre: bool = False) -> Real:
-    """`w` divided by its norm along `axis`, less its mean first if `centre`. Zeros stay zeros."""
-    return along(_CENTRED if centre else _UNIT, w, axis)
+def unit_weights(w: Real, *, outputs_first: bool, centre: bool) -> Real:
+    """Each output's weights divided by their norm, less their mean first if `centre`.
+
+    The outputs are on the first or the last axis. Zeros stay zeros.
+    """
+    family, depth = _CENTRED if centre else _UNIT, 0 if outputs_first else 1
+    if w.ndim == 2 and outputs_first:
+        return frameworks.call(family, (1, 0), (w,))[0]
+    inputs = tuple(w.shape[1:] if outputs_first else w.shape[:-1])
+    view = View(inputs, (math.prod(inputs),), depth, depth)
+    return frameworks.call_on_views(family, (1, depth), (w,), (view, view))

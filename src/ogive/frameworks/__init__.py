@@ -1,7 +1,8 @@
 """One adapter for each array library, found from an array's type without importing any library.
 
 An adapter has `call(family, variant, values)`, for arrays and Python numbers, and the helpers
-`asarray`, `moveaxis`, `promote`, `is_concrete` and `is_exporting`.
+`asarray`, `moveaxis`, `promote`, `is_concrete` and `needs_halves`. Where a reshape is costly, it
+also has `call_directly(family, variant, values, views)`, which may return None.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from numpy import ndarray
 
 from ogive.frameworks import numpy as numpy_adapter
 from ogive.frameworks import symbols
+from ogive.frameworks.views import Views, inward, outward
 from ogive.graph.node import Node
 from ogive.graph.program import Family
 
@@ -25,6 +27,26 @@ _NUMPY_TYPES = (ndarray, float, int)
 def call(family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[Any]:
     """Run one of a family's programs in the library that `values` belong to."""
     return adapter_for(values).call(family, variant, values)
+
+
+def call_on_views(family: Family, variant: Hashable, values: Sequence[Any], views: Views) -> Any:
+    """The result of a program that takes its arrays rearranged."""
+    adapter = adapter_for(values)
+    if hasattr(adapter, "call_directly"):
+        results = adapter.call_directly(family, variant, values, views)
+        if results is not None:
+            return results[0]
+    (result,) = adapter.call(family, variant, inward(values, views, _moveaxis))
+    return outward(result, views[-1], _moveaxis)
+
+
+def asarray(value: Any) -> Any:
+    """`value` as an array of its own library."""
+    return adapter_for((value,)).asarray(value)
+
+
+def _moveaxis(array: Any, source: int, destination: int) -> Any:
+    return adapter_for((array,)).moveaxis(array, source, destination)
 
 
 def adapter_for(values: Sequence[Any]) -> ModuleType:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ogive.frameworks.errors import unsupported_dtype
-from ogive.graph.program import Family, Program
+from ogive.graph.program import ROW, Family, Program
 from ogive.targets.geometry import ITEM_SIZES, NUMBER, Layout
 
 if TYPE_CHECKING:
@@ -26,8 +26,13 @@ def is_concrete(value: Any) -> bool:
     return True
 
 
-def is_exporting() -> bool:
-    return False
+def needs_halves(packed: Any) -> bool:
+    """A result is masked if either of its halves is, which is the rule for two arrays."""
+    return _is_masked(packed)
+
+
+def _is_masked(value: Any) -> bool:
+    return hasattr(value, "mask") and isinstance(value, np.ma.MaskedArray)  # np.ma loads slowly
 
 
 def call(family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[Any]:
@@ -54,8 +59,14 @@ def _signature(value: Any) -> Any:
 
 def run(program: Program, values: Sequence[Any]) -> Sequence[Any]:
     """The general way, for numbers and for anything that NumPy can make an array of."""
-    ready = [float(v) if type(v) in (float, int, bool) else _as_float_array(v) for v in values]
+    ready: list[Any] = [
+        float(v) if type(v) in (float, int, bool) else _as_float_array(v) for v in values
+    ]
     lead = next((value for value in ready if not isinstance(value, float)), None)
+    masks = [np.ma.getmaskarray(v) for v in values if _is_masked(v)]
+    mask: Any = functools.reduce(np.logical_or, masks) if masks else None
+    if mask is not None and program.has_rows:  # every function along an axis leaves out −inf
+        ready[0] = np.where(mask, np.array(-np.inf, ready[0].dtype), ready[0])
     if isinstance(ready[0], float):
         ready[0] = np.asarray(ready[0], np.float64 if lead is None else lead.dtype)
     if lead is None and "expect" not in program.operations:  # not worth compiling for
@@ -67,15 +78,12 @@ def run(program: Program, values: Sequence[Any]) -> Sequence[Any]:
         results = _call(program, *map(_signature, ready))(ready)
     if lead is None:
         return [float(result) for result in results]
-    if isinstance(values[0], np.ndarray):  # keep a subclass, such as a masked array
-        return [_like(values[0], result) for result in results]
+    if mask is not None:
+        mask = mask.all(-1, keepdims=True) if ROW in program.like else mask
+        return [np.ma.array(r, mask=np.broadcast_to(mask, r.shape).copy()) for r in results]
+    if isinstance(values[0], np.ndarray):  # keep a subclass
+        return [values[0].__array_wrap__(result, None, False) for result in results]
     return [result[()] for result in results]
-
-
-def _like(original: NDArray[Any], result: NDArray[Any]) -> NDArray[Any]:
-    if isinstance(original, np.ma.MaskedArray) and result.shape[-1:] == original.shape[-1:]:
-        return np.ma.array(result, mask=np.broadcast_to(original.mask, result.shape).copy())
-    return original.__array_wrap__(result, None, False)
 
 
 def _as_float_array(value: Any) -> NDArray[Any]:

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 import ogive
-from ogive.formulas import Formula, unit_norm
+from ogive.formulas import Formula
 from ogive.layers import arguments
 from ogive.statistics.tailor import tailor
 
@@ -12,15 +12,6 @@ DEFAULT_ACTIVATION = "silu"
 DEFAULT_SHARE = 0.5
 _LEAST_TAILORED_DEPTH = 4  # fewer layers would reach ζ only from the far left of most activations
 _UNITS_PER_NORM = 128  # puts Adam's best rate near 0.01 at depths from 64 to 1000
-
-
-def unit_weights(weights: Any, *, outputs_first: bool, centre: bool) -> Any:
-    """Each output's weights divided by their norm. The outputs are on the first or last axis."""
-    axis = -1 if outputs_first else 0
-    if weights.ndim == 2:
-        return unit_norm(weights, axis=axis, centre=centre)
-    flat_shape = (weights.shape[0], -1) if outputs_first else (-1, weights.shape[-1])
-    return unit_norm(weights.reshape(flat_shape), axis=axis, centre=centre).reshape(weights.shape)
 
 
 def checked_init_norm(init_norm: float) -> float:

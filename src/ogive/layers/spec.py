@@ -33,13 +33,19 @@ class Spec:
 
     def apply(self, x: Array, arrays: dict[str, Array]) -> Array:
         """Compute the layer. `arrays` has the learned and the fixed per-channel values."""
-        return self.function(x, **self._arguments(x, arrays, self.features))
+        arguments, after = self._arguments(x, arrays, self.features)
+        if after and arrays:
+            return self.function.per_channel(x, arguments, after)
+        return self.function(x, **arguments)
 
     def apply_gated(self, x: Array, value: Array | None, arrays: dict[str, Array]) -> Array:
         """Compute a gated layer, on one packed array or on a gate and a value."""
+        channels = self.features and self.features * (2 if value is None else 1)
+        arguments, after = self._arguments(x, arrays, channels)
+        if after:
+            arguments |= {name: a.reshape(*a.shape, *[1] * after) for name, a in arrays.items()}
         if value is not None:
-            return self.function(x, value, **self._arguments(x, arrays, self.features))
-        arguments = self._arguments(x, arrays, self.features and 2 * self.features)
+            return self.function(x, value, **arguments)
         return self.function(x, axis=self.axis, gate_first=self.gate_first, **arguments)
 
     def in_use(self, arrays: dict[str, Array]) -> dict[str, Any]:
@@ -57,8 +63,11 @@ class Spec:
             parts.append(f"learned=({', '.join(name for name, _ in self.learned)})")
         return ", ".join(parts)
 
-    def _arguments(self, x: Array, arrays: dict[str, Array], channels: int | None) -> Any:
-        """Check the input's channels, and line the arrays up with them."""
+    def _arguments(
+        self, x: Array, arrays: dict[str, Array], channels: int | None
+    ) -> tuple[dict[str, Any], int]:
+        """Check the input's channels. Returns all parameters, and the axes behind the channels."""
+        after = 0
         if channels is not None:
             shape, axis = x.shape, self.axis
             rank = len(shape)
@@ -68,9 +77,7 @@ class Spec:
                     f"on axis {axis}, but the input has shape {tuple(shape)}. Set `features` to "
                     "the channel count, or `axis` to where the channels are."
                 )
-            trailing = (1,) * (rank - 1 - axis % rank)
-            if trailing:
-                arrays = {name: a.reshape(*a.shape, *trailing) for name, a in arrays.items()}
+            after = rank - 1 - axis % rank
         elif arrays and x.ndim == 0:
             arrays = {name: a[..., 0] for name, a in arrays.items()}
-        return dict(self.fixed, **arrays) if self.fixed else arrays
+        return dict(self.fixed, **arrays), after

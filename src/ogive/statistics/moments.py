@@ -110,5 +110,5 @@ def _any(flags: Any) -> bool:
 
 
 def _all_finite(values: list[Real]) -> bool:
-    arrays = (frameworks.adapter_for((value,)).asarray(value) for value in values)
+    arrays = map(frameworks.asarray, values)
     return all((abs(array) < math.inf).all() for array in arrays)

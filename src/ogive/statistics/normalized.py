@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from ogive.catalogue import get_formula
@@ -55,10 +56,16 @@ class _Normalized(Formula[...]):
         )
 
     def __call__(self, /, x: Real, *args: Real, **params: Real) -> Real:
-        f, params = self._recipe[0], self._by_name(args, params)
+        return super().__call__(x, **self._checked(self._by_name(args, params)))
+
+    def per_channel(self, x: Real, params: Mapping[str, Real], after: int) -> Real:
+        return super().per_channel(x, self._checked(params), after)
+
+    def _checked(self, params: Mapping[str, Real]) -> Mapping[str, Real]:
+        f = self._recipe[0]
         if f.defaults:
             require_defined(f, {name: params[name] for name in f.defaults if name in params})
-        return super().__call__(x, **params)
+        return params
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _normalized, self._recipe

@@ -30,6 +30,29 @@ class Layout(NamedTuple):
         own = (stride * (size != 1) for size, stride in zip(self.shape, self.strides, strict=True))
         return (0,) * (len(full) - len(self.shape)) + tuple(own)
 
+    def reshape(self, shape: Shape) -> Layout:
+        """The same elements in another shape. It must have some."""
+        runs = loop_nest([self], self.shape, range(len(self.shape)), least=0)
+        strides: Shape = ()
+        left = step = 1
+        for size in reversed(shape):
+            if left == 1 and size > 1:
+                left, (step,) = runs.pop()
+            if left % size:
+                raise NeedsCopy
+            strides, left, step = (step, *strides), left // size, step * size
+        return self._replace(shape=shape, strides=strides)
+
+    def moveaxis(self, source: int, destination: int) -> Layout:
+        axes = list(zip(self.shape, self.strides, strict=True))
+        axes.insert(destination % len(axes), axes.pop(source))
+        shape, strides = zip(*axes, strict=True)
+        return self._replace(shape=shape, strides=strides)
+
+
+class NeedsCopy(Exception):
+    """No strides give the elements in the shape that was asked for."""
+
 
 NUMBER = Layout("number", (), ())  # a Python float, passed by value
 

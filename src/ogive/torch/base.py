@@ -64,7 +64,8 @@ class FormulaLayer(nn.Module):
         return self.spec.describe()
 
     def _arrays(self) -> dict[str, Tensor]:
-        return {name: getattr(self, name) for name in self._starts}
+        held: dict[str, Any] = self._parameters  # several times quicker than Module.__getattr__
+        return {name: held[name] if name in held else getattr(self, name) for name in self._starts}
 
 
 def is_fx_leaf(layer: nn.Module, x: Any) -> bool:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ogive.formulas import Formula
+from ogive.formulas import Formula, unit_weights
 from ogive.layers import recipe
-from ogive.layers.recipe import residual, unit_weights
+from ogive.layers.recipe import residual
 from ogive.statistics.tailor import DEFAULT_ZETA
 from ogive.torch.activations import Normalized
 from ogive.torch.base import Device, copy_into

@@ -30,7 +30,7 @@ def is_concrete(value: jax.Array) -> bool:
     )
 
 
-def is_exporting() -> bool:
+def needs_halves(packed: jax.Array) -> bool:
     return False
 
 

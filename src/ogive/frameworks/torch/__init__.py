@@ -14,6 +14,7 @@ from torch.fx import Proxy
 
 from ogive.frameworks.errors import mixed_libraries, unsupported_dtype
 from ogive.frameworks.torch import autograd, fx, kernels
+from ogive.frameworks.views import Views
 from ogive.graph.program import Family, Program
 
 moveaxis = torch.movedim
@@ -39,8 +40,8 @@ def is_concrete(value: Tensor) -> bool:
     return type(value) in kernels.PLAIN and value.is_cpu
 
 
-def is_exporting() -> bool:
-    """Whether programs are being recorded as standard operators."""
+def needs_halves(packed: Tensor) -> bool:
+    """The standard operators of an export do better on two arrays than on rows of two."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
@@ -49,13 +50,23 @@ def call(family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[T
         import ogive.frameworks.torch.dynamo as dynamo
 
         return dynamo.in_graph(family.key, variant, *values)
-    return run(family.program(variant), values)
+    program = family.program(variant)
+    return autograd.apply_directly(program, values) or _run_generally(program, values)
+
+
+def call_directly(
+    family: Family, variant: Hashable, values: Sequence[Any], views: Views
+) -> Sequence[Tensor] | None:
+    if is_dynamo_compiling():
+        return None
+    return autograd.apply_directly(family.program(variant), values, views)
 
 
 def run(program: Program, values: Sequence[Any]) -> Sequence[Any]:
-    results = autograd.apply_directly(program, values)
-    if results is not None:
-        return results
+    return autograd.apply_directly(program, values) or _run_generally(program, values)
+
+
+def _run_generally(program: Program, values: Sequence[Any]) -> Sequence[Any]:
     if any(isinstance(value, Proxy) for value in values):
         return fx.record(program, values)
     return autograd.apply(program, _convert(values))

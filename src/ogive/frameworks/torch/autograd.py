@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 
 from ogive.frameworks import batching
 from ogive.frameworks.torch import export, kernels, namespace, operator, sharded
+from ogive.frameworks.views import Views, inward, outward
 from ogive.graph.program import Program
 
 
@@ -26,16 +27,18 @@ def is_eager() -> bool:
     )
 
 
-def apply_directly(program: Program, values: Sequence[Any]) -> Sequence[Tensor] | None:
+def apply_directly(
+    program: Program, values: Sequence[Any], views: Views = ()
+) -> Sequence[Tensor] | None:
     """The short way, for plain tensors in eager mode; else None."""
-    ready = kernels.prepare(program, values) if is_eager() else None
-    if ready is None:
+    if not is_eager() or not (ready := kernels.prepare(program, values, views)):
         return None
+    launch, arguments = ready
     if torch.is_grad_enabled():
         for value in values:
             if type(value) is not float and value.requires_grad:
-                return _apply_direct(program, ready, *values)
-    return ready[0].run(ready[1], True)
+                return _apply_direct((program, views), ready, *values)
+    return launch.run(arguments, True)
 
 
 def apply(program: Program, values: Sequence[Any]) -> Sequence[Tensor]:
@@ -55,50 +58,62 @@ def _is_functionalizing() -> bool:
     return any(each.key() == TransformType.Functionalize for each in get_interpreter_stack() or ())
 
 
-def _save(ctx: Any, program: Program, values: Sequence[Any]) -> Sequence[Tensor | None]:
+def _save(ctx: Any, call: tuple[Program, Views], values: Sequence[Any]) -> Sequence[Tensor | None]:
     numbers = None
-    if float in map(type, values):
-        numbers = {i: value for i, value in enumerate(values) if type(value) is float}
-        values = [None if i in numbers else value for i, value in enumerate(values)]
-    ctx.call = program, numbers
+    for value in values:
+        if type(value) is float:
+            numbers = {i: value for i, value in enumerate(values) if type(value) is float}
+            values = [None if i in numbers else value for i, value in enumerate(values)]
+            break
+    ctx.call = call, numbers
     ctx.save_for_backward(*values)
     ctx.set_materialize_grads(False)
     return values
 
 
-def _saved(ctx: Any) -> tuple[Program, Sequence[Any]]:
-    (program, numbers), values = ctx.call, ctx.saved_tensors
-    return program, tuple(map(numbers.get, range(len(values)), values)) if numbers else values
+def _saved(ctx: Any) -> tuple[tuple[Program, Views], tuple[Any, ...]]:
+    (call, numbers), values = ctx.call, ctx.saved_tensors
+    return call, tuple(map(numbers.get, range(len(values)), values)) if numbers else values
 
 
 def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-    program, values = _saved(ctx)
+    (program, views), values = _saved(ctx)
     wanted = ctx.needs_input_grad[2:]
     if len(cotangents) == 1 and cotangents[0] is not None:  # nearly always, so kept short
-        program, values = program.vjp(wanted), (*values, *cotangents)
+        program, values = program.vjp(wanted), values + cotangents
     elif given := [cotangent for cotangent in cotangents if cotangent is not None]:
         program = program.vjp(wanted, tuple(cotangent is not None for cotangent in cotangents))
         values = (*values, *given)
     else:
         return (None,) * (2 + len(wanted))
-    results = apply_directly(program, values) or apply(program, values)
+    ready = is_eager() and not torch.is_grad_enabled() and kernels.prepare(program, values, views)
+    results = ready[0].run(ready[1], True) if ready else _apply_recording(program, values, views)
     if len(results) == len(wanted):
         return None, None, *results
     remaining = iter(results)
     return None, None, *[next(remaining) if want else None for want in wanted]
 
 
+def _apply_recording(vjp: Program, values: Sequence[Any], views: Views) -> Sequence[Tensor]:
+    """A backward pass that may itself be differentiated or traced, so its views are torch's."""
+    if not views:
+        return apply_directly(vjp, values) or apply(vjp, values)
+    results = _apply_recording(vjp, inward(values, views, torch.movedim), ())
+    return [outward(r, views[i], torch.movedim) for r, i in zip(results, vjp.like, strict=True)]
+
+
 class _Direct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, program: Program, ready: Any, *values: Any) -> tuple[Tensor, ...]:
-        _save(ctx, program, values)
+    def forward(ctx: Any, call: tuple[Program, Views], ready: Any, *values: Any) -> Any:
+        _save(ctx, call, values)
         return ready[0].run(ready[1], False)
 
     backward = staticmethod(_backward)
 
 
-# Function.apply is a Python wrapper for torch.func, which `is_eager` has ruled out.
+# torch wraps both directions in Python, for torch.func and for rules that are not used here.
 _apply_direct = super(torch.autograd.Function, _Direct).apply
+_Direct._backward_cls.apply = _backward
 
 
 class _General(torch.autograd.Function):
@@ -109,13 +124,13 @@ class _General(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.save_for_forward(*_save(ctx, inputs[0], inputs[2:]))
+        ctx.save_for_forward(*_save(ctx, (inputs[0], ()), inputs[2:]))
 
     backward = staticmethod(_backward)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor, ...]:
-        program, values = _saved(ctx)
+        (program, _), values = _saved(ctx)
         program = program.jvp(tuple(tangent is not None for tangent in tangents[2:]))
         return tuple(apply(program, [*values, *(t for t in tangents if t is not None)]))
 

@@ -26,7 +26,7 @@ def is_concrete(value: Any) -> bool:
     return isinstance(value, _NUMBERS) and has_static_value(value)
 
 
-def is_exporting() -> bool:
+def needs_halves(packed: Any) -> bool:
     return False
 
 

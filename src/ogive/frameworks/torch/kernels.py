@@ -6,17 +6,18 @@ import abc
 import ctypes
 import functools
 import importlib.util
-import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from ogive.frameworks.forks import is_forked
+from ogive.frameworks.views import Views, inward, outward
 from ogive.graph.program import Program
-from ogive.targets.geometry import NUMBER, Layout
+from ogive.targets.geometry import NUMBER, Layout, NeedsCopy
 
 DTYPES = {
     torch.float16: "float16",
@@ -27,41 +28,56 @@ DTYPES = {
 BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
 
 PLAIN = (Tensor, torch.nn.Parameter)
+_NUMBER = (None,) * 4  # in place of a dtype, a shape, strides and a device
 
 
-def prepare(program: Program, values: Sequence[Any]) -> tuple[Launch, list[Any]] | None:
+def prepare(
+    program: Program, values: Sequence[Any], views: Views = ()
+) -> tuple[Launch, list[Any]] | None:
     """A launch and the addresses for it, or None if no kernel can take the values as they are."""
-    signature: list[Any] = []
+    signature: tuple[Any, ...] = (program, views)
     arguments = []
     try:
         for value in values:
-            if type(value) is float:
-                signature.append(None)
-                arguments.append(value)
-            elif type(value) in PLAIN and (address := value.data_ptr()) and not value.is_neg():
-                signature.append((value.dtype, value.shape, value.stride(), value.device))
+            if type(value) in PLAIN and (address := value.data_ptr()) and not value.is_neg():
+                signature += (value.dtype, value.shape, value.stride(), value.device)
                 arguments.append(address)
+            elif type(value) is float:
+                signature += _NUMBER
+                arguments.append(value)
             else:
                 return None
     except RuntimeError:  # it has no memory of its own, as a sparse or batched tensor
         return None
-    launch = _launch(program, *signature)
+    launch = _launch(*signature)
     return None if launch is None else (launch, arguments)
 
 
 @functools.lru_cache(maxsize=4096)
-def _launch(program: Program, *signature: Any) -> Launch | None:
-    tensors = [each for each in signature if each is not None]
-    if signature[0] is None or any(t[0] not in DTYPES or t[3] != signature[0][3] for t in tensors):
+def _launch(program: Program, views: Views, *signature: Any) -> Launch | None:
+    described = [signature[i : i + 4] for i in range(0, len(signature), 4)]
+    device = described[0][3]
+    if not device or any(d and (d not in DTYPES or at != device) for d, _, _, at in described):
         return None
-    layouts = [NUMBER if s is None else Layout(DTYPES[s[0]], tuple(s[1]), s[2]) for s in signature]
-    device = signature[0][3]
+    values = [Layout(DTYPES[d], tuple(n), s) if d else 0.0 for d, n, s, _ in described]
+    try:
+        values = inward(values, views, Layout.moveaxis) if views else values
+        launch = _plan(program, [v if isinstance(v, Layout) else NUMBER for v in values], device)
+        if launch and views:
+            pairs = zip(launch.outputs, program.like, strict=True)
+            launch.allocate_as([outward(y, views[max(i, -1)], Layout.moveaxis) for y, i in pairs])
+    except NeedsCopy:
+        return None
+    return launch
+
+
+def _plan(program: Program, inputs: Sequence[Layout], device: torch.device) -> Launch | None:
     if device.type == "cpu":
-        return _CpuLaunch(program, layouts, device)
+        return _CpuLaunch(program, inputs, device)
     if device.type == "cuda" and importlib.util.find_spec("triton"):
         from ogive.frameworks.torch import gpu
 
-        return gpu.launch_for(program, layouts, device)
+        return gpu.launch_for(program, inputs, device)
     return None
 
 
@@ -69,12 +85,12 @@ class Launch(abc.ABC):
     """Runs one program on tensors of fixed layouts."""
 
     def __init__(self, outputs: Sequence[Layout], device: torch.device) -> None:
-        self._allocators = [
-            functools.partial(
-                torch.empty_strided, out.shape, out.strides, dtype=BY_NAME[out.dtype], device=device
-            )
-            for out in outputs
-        ]
+        self.device = device
+        self.allocate_as(outputs)
+
+    def allocate_as(self, outputs: Sequence[Layout]) -> None:
+        self.outputs = outputs
+        self._allocators = [_allocator(output, self.device) for output in outputs]
 
     @abc.abstractmethod
     def run(self, arguments: list[Any], inferring: bool) -> tuple[Tensor, ...]:
@@ -85,9 +101,19 @@ class Launch(abc.ABC):
 
     def new_outputs(self, arguments: list[Any]) -> tuple[Tensor, ...]:
         """Allocate the outputs, and append their addresses."""
-        outputs = tuple(map(operator.call, self._allocators))
-        arguments += map(Tensor.data_ptr, outputs)
+        outputs: tuple[Tensor, ...] = ()
+        for allocate in self._allocators:
+            output = allocate()
+            outputs += (output,)
+            arguments.append(output.data_ptr())
         return outputs
+
+
+def _allocator(layout: Layout, device: torch.device) -> Callable[[], Tensor]:
+    shape, strides, dtype = layout.shape, layout.strides, BY_NAME[layout.dtype]
+    if device.type == "cpu":  # as Inductor's code does, which takes half the time
+        return functools.partial(_empty_strided_cpu, shape, strides, dtype)
+    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
 class _CpuLaunch(Launch):

@@ -1,0 +1,55 @@
+"""How a caller's arrays are rearranged for a program, and its results back.
+
+A view is plain data, so a kernel can apply it to strides once, and autograd records nothing for it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from ogive.graph.program import Shape
+
+MoveAxis: TypeAlias = Callable[[Any, int, int], Any]
+
+
+class View(NamedTuple):
+    """Neighbouring axes go from lengths `outer` to `inner`, and then one axis goes to the end."""
+
+    outer: Shape = ()
+    inner: Shape = ()
+    after: int = 0  # the number of axes behind those neighbours
+    depth: int = 0  # the number of axes behind the one that moves
+
+
+# One for each input, then one for the result. So they fit the program's vjp as well, whose last
+# input is the result's cotangent.
+Views: TypeAlias = tuple[View, ...]
+
+SAME = View()
+ONE_MORE_AXIS = View(inner=(1,))
+
+
+def inward(values: Sequence[Any], views: Views, moveaxis: MoveAxis) -> list[Any]:
+    """The inputs as the program takes them."""
+    result = []
+    for value, (outer, inner, after, depth) in zip(values, views, strict=False):
+        if not isinstance(value, int | float):
+            value = _regrouped(value, len(outer), inner, after)
+            value = moveaxis(value, -1 - depth, -1) if depth else value
+        result.append(value)
+    return result
+
+
+def outward(result: Any, view: View, moveaxis: MoveAxis) -> Any:
+    """A result as the caller gets it."""
+    outer, inner, after, depth = view
+    result = moveaxis(result, -1, -1 - depth) if depth else result
+    return _regrouped(result, len(inner), outer, after)
+
+
+def _regrouped(array: Any, count: int, lengths: Shape, after: int) -> Any:
+    if not count and not lengths:
+        return array
+    end = len(array.shape) - after
+    return array.reshape((*array.shape[: end - count], *lengths, *array.shape[end:]))

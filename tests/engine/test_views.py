@@ -1,0 +1,97 @@
+"""Calls whose arrays are rearranged by strides alone, against the same with real reshapes."""
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import ogive as og
+import ogive.torch as ogt
+from ogive.targets.geometry import Layout, NeedsCopy
+from tests.integration.torch_subjects import loss
+
+
+def channels(f):
+    return lambda x, p: f.per_channel(x, {"alpha": p}, 2)
+
+
+def unit(w):
+    return w / w.square().sum((1, 2, 3), keepdim=True).sqrt()
+
+
+def halves(x, axis):
+    value, gate = x.chunk(2, axis)
+    return value * gate * gate.sigmoid()
+
+
+CASES = {
+    "channels": (
+        channels(og.snake),
+        lambda x, p: x + (p[:, None, None] * x).sin() ** 2 / p[:, None, None],
+    ),
+    "packed": (lambda x, p: og.swiglu(x, axis=1), lambda x, p: halves(x, 1)),
+    "packed last": (lambda x, p: og.swiglu(x), lambda x, p: halves(x, -1)),
+    "softmax": (lambda x, p: og.softmax(x, 1), lambda x, p: x.softmax(1)),
+    "maxout": (lambda x, p: og.maxout(x, 2, 1), lambda x, p: x.unflatten(1, (-1, 2)).amax(2)),
+    "maximum": (lambda x, p: og.maxout(x, axis=2), lambda x, p: x.amax(2)),
+    "weights": (
+        lambda x, p: og.formulas.unit_weights(x, outputs_first=True, centre=False),
+        lambda x, p: unit(x),
+    ),
+}
+LAYOUTS = {
+    "contiguous": lambda x: x,
+    "channels last": lambda x: x.contiguous(memory_format=torch.channels_last),
+    "reversed axes": lambda x: x.permute(3, 2, 1, 0).contiguous().permute(3, 2, 1, 0),
+    "sliced": lambda x: x.repeat_interleave(3, 2)[:, :, ::3],
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize(("ours", "theirs"), CASES.values(), ids=CASES)
+def test_values_and_two_derivatives(ours, theirs, layout):
+    torch.manual_seed(0)
+    x = layout(torch.randn(3, 6, 5, 4, dtype=torch.float64)).requires_grad_()
+    p = (torch.rand(6, dtype=torch.float64) + 0.5).requires_grad_()
+
+    def results(f):
+        def grad(y, **options):
+            return torch.autograd.grad(y, (x, p), materialize_grads=True, **options)
+
+        recorded = grad(loss(f(x, p)), create_graph=True)
+        return f(x, p), grad(loss(f(x, p))), recorded, grad(loss(recorded[0]))
+
+    assert_close(results(ours), results(theirs))
+
+
+def test_autograd_records_one_node_for_a_layer_on_images():
+    y = ogt.BiasSELUNorm(3)(torch.ones(2, 3, 4, 4))
+    assert [type(f).__name__ for f, _ in y.grad_fn.next_functions if f] == ["AccumulateGrad"] * 2
+
+
+def test_a_saved_input_may_come_back_in_another_layout():
+    x = torch.randn(3, 6, 5, 4, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(LAYOUTS["sliced"], lambda x: x):
+        y = og.swiglu(x, axis=1)
+    assert_close(*(torch.autograd.grad(loss(each), x) for each in (y, halves(x, 1))))
+
+
+def test_reshaping_strides_agrees_with_numpy():
+    rng, refused = np.random.default_rng(0), 0
+    for _ in range(300):
+        whole = np.arange(2 * 4 * 6 * 4, dtype=np.int16).reshape(2, 4, 6, 4)
+        array = whole[tuple(slice(None, None, rng.choice([1, 1, 2, 7])) for _ in range(4))]
+        array = array.transpose(rng.permutation(4)) if rng.random() < 0.3 else array
+        first = int(rng.choice([n for n in range(1, 13) if array.size % n == 0]))
+        expected = array.reshape(first, 1, -1)
+        layout = Layout("float16", array.shape, tuple(s // 2 for s in array.strides))
+        if np.shares_memory(expected, whole):
+            strides = [2 * s for s in layout.reshape(expected.shape).strides]
+            assert (
+                np.lib.stride_tricks.as_strided(array, expected.shape, strides) == expected
+            ).all()
+        else:
+            refused += 1
+            with pytest.raises(NeedsCopy):
+                layout.reshape(expected.shape)
+    assert 30 < refused < 270
