@@ -6,6 +6,8 @@ others. Entries of +inf share all of it.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from ogive.formulas import Real
 from ogive.formulas.rows import along, row_family
 from ogive.graph import ops
@@ -17,25 +19,21 @@ _MAX_STEPS = 48  # thresholds converge quadratically or in finitely many steps, 
 _EXACT_SHIFT = 4
 
 
-def _scores(x: Node, mask: Node | None, unshifted: float = 0) -> tuple[Node, Node, Node]:
-    """The masked row; the same as a constant, shifted to put its largest entry at 0; that entry.
+class _Scores(NamedTuple):
+    x: Node  # with −inf where it is masked
+    gap: Node  # x as a constant, shifted
+    largest: Node  # of the gaps
+    top: Node  # where the gap is 0
 
-    A row whose largest entry is smaller in size than `unshifted` stays where it is.
-    """
+
+def _scores(x: Node, mask: Node | None, unshifted: float = 0) -> _Scores:
+    """The row shifted to put its largest entry at 0, unless that is within `unshifted` of 0."""
     x = x if mask is None else select(mask, x, -INF)
     largest = row_max(x)
     stays = abs(largest) < unshifted
     shift = select(stays | (largest == -INF), 0, largest)
-    return x, stop_gradient(select(x == shift, 0, x - shift)), select(stays, largest, 0)
-
-
-def _logits(x: Node, mask: Node | None) -> tuple[Node, Node]:
-    """The row less its largest entry, and where that is."""
-    x, gap, _ = _scores(x, mask)
-    top = gap == 0
-    # A lone winner is the reference point of derivatives too, or 1 − p would cancel in them.
-    winner = top & (row_sum(top) == 1)
-    return gap + vanish(select(winner, 0, x - row_sum(select(winner, x, 0)))), top
+    gap = stop_gradient(select(x == shift, 0, x - shift))
+    return _Scores(x, gap, select(stays, largest, 0), x == shift)
 
 
 def _unless_zero(divisor: Node) -> Node:
@@ -43,16 +41,35 @@ def _unless_zero(divisor: Node) -> Node:
     return select(divisor == 0, 1, divisor)
 
 
+def _totals(top: Node, weight: Node) -> tuple[Node, Node, Node]:
+    """The weights of a row's largest entries; those of the rest; whether one entry leads them all.
+
+    A leader's probability is 1 / (1 + rest / tops), in whose derivatives nothing cancels as 1 − p
+    would. These sums and those of a gradient share one pass.
+    """
+    tops, rest = row_sum(select(top, weight, 0)), row_sum(select(top, 0, weight))
+    return tops, rest, (tops == 1) & (rest < 1)
+
+
 def _softmax(x: Node, mask: Node | None = None) -> Node:
-    weight = ops.exp(_logits(x, mask)[0])
-    return weight * (1 / _unless_zero(row_sum(weight)))
+    x, gap, _, top = _scores(x, mask)
+    weight = ops.exp(gap + vanish(x))
+    tops, rest, leads = _totals(top, weight)
+    share, lead = 1 / _unless_zero(tops + rest), 1 / (1 + rest / _unless_zero(tops))
+    at_top = weight * select(leads, 0, share) + select(leads, lead, 0)
+    value = weight * (1 / _unless_zero(row_sum(weight)))  # the same, from one sum
+    return stop_gradient(value) + vanish(select(top, at_top, weight * share))
 
 
 def _log_softmax(x: Node, mask: Node | None = None) -> Node:
-    logits, top = _logits(x, mask)
-    weight, tops = ops.exp(logits), row_sum(top)
-    excess = row_sum(select(top, weight - 1, weight)) + (_unless_zero(tops) - 1)  # the total less 1
-    result = select((tops == 0) & (excess == 0), -INF, logits - ops.log1p(excess))
+    x, gap, _, top = _scores(x, mask)
+    tops, rest, leads = _totals(top, ops.exp(gap + vanish(x)))
+    empty, tops = tops + rest == 0, _unless_zero(tops)
+    total, beyond = ops.log1p((tops - 1) + rest), ops.log1p(rest / tops)
+    leader = vanish(row_sum(select(top, x, 0)))
+    at_top = select(leads, 0, x) - select(leads, beyond, total)
+    below = select(empty, 0, x) - select(leads, leader + beyond, select(empty, 0, total))
+    result = stop_gradient(gap - total) + vanish(select(top, at_top, below))
     return result if mask is None else select(mask, result, -INF)
 
 
@@ -61,7 +78,7 @@ def _unless_nan(gap: Node, result: Node) -> Node:
 
 
 def _sparsemax(x: Node, mask: Node | None = None) -> Node:
-    x, gap, largest = _scores(x, mask, _EXACT_SHIFT)
+    x, gap, largest, _ = _scores(x, mask, _EXACT_SHIFT)
 
     def rest(excess: Node, support: Node) -> Node:
         """What the threshold must still rise by, if the support stays."""
@@ -80,7 +97,7 @@ def _sparsemax(x: Node, mask: Node | None = None) -> Node:
 
 
 def _entmax15(x: Node, mask: Node | None = None) -> Node:
-    x, gap, largest = _scores(x, mask, _EXACT_SHIFT)
+    x, gap, largest, _ = _scores(x, mask, _EXACT_SHIFT)
 
     def newton(new: Node, old: Node) -> list[Node]:
         """Newton's method on the norm of the excess, which is convex, so it never overshoots."""

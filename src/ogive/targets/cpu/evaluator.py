@@ -1,38 +1,80 @@
-"""A graph as LLVM code, where every level of reductions is one pass over the row."""
+"""A graph as LLVM code, where every level of reductions is one pass over the rows.
+
+What a whole row shares takes one lane, so a vector serves as many rows as it has lanes.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Self
 
 from ogive.graph.node import REDUCTIONS, Node
-from ogive.graph.walk import ordered
-from ogive.targets.cpu.lanes import BIT, FLOATS, INT64, Cell, Lanes, Value, repeat
+from ogive.graph.walk import frontier, ordered
+from ogive.targets.cpu.lanes import (
+    BIT,
+    FLOATS,
+    INT64,
+    Cell,
+    Lanes,
+    Value,
+    count_to,
+    on_stack,
+    repeat,
+    smaller,
+)
 from ogive.targets.cpu.operands import Array, Spot
 from ogive.targets.evaluator import Evaluator, LoopBody
 
-# (what reads a leaf, the lanes that count, the place in the tile)
-Visit = Callable[[Callable[[Node], Value], Value, Spot], None]
+MAX_SERIAL_TERMS = 32  # of a row, that one lane may add in working precision
+
+Visit = Callable[[Callable[[Node], Value], Spot], None]  # (what reads a leaf, the place)
+Stored = Sequence[tuple[Node, Array]]
 
 
 class Pass(NamedTuple):
     """How to go through a row."""
 
     leaves: frozenset[str]  # the operations whose value changes on the way
-    run: Callable[[Visit], None]
-    lanewise: bool = True  # whether each lane has a row of its own
+    run: Callable[[Visit, Spot, Value, Value], None]  # (visit, the row's first place, start, stop)
+    length: Value
+    step: int = 1  # the positions in one visit
+    is_long: bool = False  # whether there are more visits than MAX_SERIAL_TERMS
 
 
 class VectorEvaluator(Evaluator):
-    def __init__(self, lanes: Lanes, row: Pass, *, long_rows: bool = False) -> None:
+    """For rows that lie side by side, from `first` on, so that one pass goes through them all."""
+
+    def __init__(self, lanes: Lanes, row: Pass, first: Spot) -> None:
         super().__init__()
-        self.lanes, self.builder, self.row, self.long_rows = lanes, lanes.builder, row, long_rows
-        self.mask: Value | None = None  # the lanes that hold data
-        self.stash: Array | None = None  # room for one value of each element, between passes
-        self._stashed: list[Node] = []
+        self.lanes, self.builder, self.row, self.first = lanes, lanes.builder, row, first
+        self.mask = first.mask  # the lanes that count
+        self._outputs: Stored = ()
+        self._stashed: dict[Node, Array] = {}
         self._read: Callable[[Node], Value] | None = None  # set inside a pass
         self._varies: dict[Node, bool] = {}
+
+    def write(self, outputs: Stored) -> None:
+        """All the passes for these outputs. One that is summed is the same along its row."""
+        self._outputs = outputs
+        self.prepare(node for node, _ in outputs)
+        self.last_pass(outputs)
+
+    def last_pass(self, outputs: Stored) -> None:
+        whole = [(node, array) for node, array in outputs if not array.summed]
+        for node, array in outputs:
+            if array.summed:
+                array.store(self.known[node], self.first)
+
+        def visit(inside: VectorEvaluator, spot: Spot) -> None:
+            values = inside.values([node for node, _ in whole])
+            for value, (_, array) in zip(values, whole, strict=True):
+                array.store(value, spot)
+
+        if whole:
+            self._go_through(visit, INT64(0), self.row.length)
 
     def is_available(self, node: Node) -> bool:
         for each in ordered([node], skip=self._varies):
@@ -58,69 +100,129 @@ class VectorEvaluator(Evaluator):
                 cell.set(self.builder.select(test, value, cell.get()))
         return [cell.get() for cell in cells]
 
-    def each_element(self, visit: Callable[[VectorEvaluator, Value, Spot], None]) -> None:
-        def enter(read: Callable[[Node], Value], mask: Value, spot: Spot) -> None:
-            inside = self.scope(
-                {node: self.stash.load(spot) for node in self._stashed if self.stash}
-            )
-            inside._read = read
-            visit(inside, mask, spot)
-
-        self.row.run(enter)
-
     def reductions(self, nodes: Sequence[Node]) -> list[Value]:
-        lanes, builder = self.lanes, self.builder
-        summed = FLOATS[64 if self.long_rows else lanes.bits]
+        lanes, builder, row = self.lanes, self.builder, self.row
+        stash = self._worth_stashing(nodes)
+        cells = [Cell(builder, self._neutral(node)) for node in nodes]
 
-        def add(a: Value, b: Value) -> Value:
-            return lanes.operation("add", a, b)
-
-        def larger(a: Value, b: Value) -> Value:
-            return builder.select(builder.fcmp_ordered(">", b, a), b, a)
-
-        ways = {
-            "row_sum": (add, lanes.constant(0, lanes.vector(summed))),
-            "row_max": (larger, lanes.constant(-math.inf)),
-        }
-        combines = [ways[node.op][0] for node in nodes]
-        cells = [Cell(builder, ways[node.op][1]) for node in nodes]
-
-        def visit(inside: VectorEvaluator, mask: Value | None, spot: Spot) -> None:
+        def visit(inside: VectorEvaluator, spot: Spot) -> None:
             values = inside.values([node.args[0] for node in nodes])
-            for value, combine, cell in zip(values, combines, cells, strict=True):
-                before = cell.get()
-                after = combine(before, lanes.convert(value, before.type.element))
-                cell.set(after if mask is None else builder.select(mask, after, before))
-            if self.stash and costly:
-                self.stash.store(inside.known[costly[0]], spot)
+            for node, value, cell in zip(nodes, values, cells, strict=True):
+                after = self.combine(node, cell.get(), value)
+                cell.set(builder.select(spot.mask, after, cell.get()) if spot.mask else after)
+            for node, array in stash.items():
+                array.store(inside.known[node], spot)
 
-        fresh = ordered([node.args[0] for node in nodes], skip=self.known)
-        costly = [n for n in fresh if n.op == "ldexp" and not self._stashed and not _has_holes(n)]
-        self.each_element(visit)
-        self._stashed += costly[:1]
-        results = [
-            cell.get() if self.row.lanewise else lanes.fold(cell.get(), combine)
-            for cell, combine in zip(cells, combines, strict=True)
-        ]
-        return [lanes.convert(result, FLOATS[lanes.bits]) for result in results]
+        sums = [cell for node, cell in zip(nodes, cells, strict=True) if node.op == "row_sum"]
+        if row.is_long and sums:  # in runs, which are added up in float64
+            totals = [Cell(builder, lanes.constant(0, lanes.vector(FLOATS[64]))) for _ in sums]
+            most = row.step * MAX_SERIAL_TERMS
+            with count_to(builder, row.length, most) as start:
+                stop = smaller(builder, builder.add(start, INT64(most)), row.length)
+                self._go_through(visit, start, stop)
+                for cell, total in zip(sums, totals, strict=True):
+                    total.set(builder.fadd(total.get(), lanes.convert(cell.get(), FLOATS[64])))
+                    cell.set(lanes.constant(0))
+            for cell, total in zip(sums, totals, strict=True):
+                cell.set(lanes.convert(total.get(), FLOATS[lanes.bits]))
+        else:
+            self._go_through(visit, INT64(0), row.length)
+        self._stashed.update(stash)
+        return [cell.get() for cell in cells]
+
+    def combine(self, reduction: Node, a: Value, b: Value) -> Value:
+        if reduction.op == "row_sum":  # with no −0 to care for, adding a select is one instruction
+            return self.builder.fadd(a, b, flags=["contract", "nsz"])
+        return self.builder.select(self.builder.fcmp_ordered(">", b, a), b, a)
 
     def loop(self, loop: LoopBody, start: list[Value]) -> Sequence[Value]:
-        builder = self.builder
+        builder, outer = self.builder, self.mask
         cells = [Cell(builder, value) for value in start]
         steps = Cell(builder, INT64(0))
 
         def test() -> Value:
             running = loop.test([cell.get() for cell in cells])
-            running = running if self.mask is None else builder.and_(running, self.mask)
+            self.mask = running if outer is None else builder.and_(running, outer)
             allowed = builder.icmp_signed("<", steps.get(), INT64(loop.limit))
-            return builder.and_(self.lanes.any(running), allowed)
+            return builder.and_(self.lanes.any(self.mask), allowed)
 
         with repeat(builder, test):
             for cell, value in zip(cells, loop.step([cell.get() for cell in cells]), strict=True):
                 cell.set(value)
             steps.set(builder.add(steps.get(), INT64(1)))
+        self.mask = outer
         return [cell.get() for cell in cells]
 
+    def _neutral(self, reduction: Node) -> Value:
+        return self.lanes.constant(0 if reduction.op == "row_sum" else -math.inf)
 
-def _has_holes(node: Node) -> bool:
-    return any(isinstance(name, str) for name in node.free)
+    def _go_through(self, visit: Callable[[Self, Spot], None], start: Value, stop: Value) -> None:
+        def enter(read: Callable[[Node], Value], spot: Spot) -> None:
+            inside = self.scope({node: array.load(spot) for node, array in self._stashed.items()})
+            inside._read = read
+            visit(inside, spot)
+
+        self.row.run(enter, self.first, start, stop)
+
+    def _worth_stashing(self, reductions: Sequence[Node]) -> dict[Node, Array]:
+        """An exponential that a later pass needs too, and an output whose memory can hold it."""
+        if self._stashed or any(isinstance(name, str) for n in reductions for name in n.free):
+            return {}
+        later = set(ordered((node for node, _ in self._outputs), skip=set(reductions)))
+        now = ordered((node.args[0] for node in reductions), skip=self.known)
+        costly = [node for node in now if node.op == "ldexp" and node in later]
+        exact = f"float{self.lanes.bits}", 1, False
+        rooms = [a for _, a in self._outputs if (a.dtype, a.step, a.summed) == exact]
+        return dict(zip(costly[:1], rooms, strict=False))
+
+
+class AlongEvaluator(VectorEvaluator):
+    """For rows that lie along the lanes, and `height` of them below each other.
+
+    A pass takes one row after the other. They do not wait for each other, so their steps overlap.
+    """
+
+    def __init__(self, lanes: Lanes, row: Pass, first: Spot, height: Value) -> None:
+        super().__init__(lanes, row, first)
+        self._height, self.mask = height, lanes.first(height)
+
+    def last_pass(self, outputs: Stored) -> None:
+        with self._each_row([node for node, _ in outputs]) as (one, _):
+            VectorEvaluator.last_pass(one, outputs)
+
+    def reductions(self, nodes: Sequence[Node]) -> list[Value]:
+        lanes, builder = self.lanes, self.builder
+        tables = [on_stack(builder, lanes.floats, lanes.count) for _ in nodes]
+
+        def entry(table: Value, lane: Value) -> Value:
+            return builder.gep(table, [lane], source_etype=lanes.floats)
+
+        with self._each_row([node.args[0] for node in nodes]) as (one, lane):
+            for table, value in zip(tables, VectorEvaluator.reductions(one, nodes), strict=True):
+                builder.store(value, entry(table, lane))
+        return [
+            lanes.fold_each(
+                [
+                    builder.load(entry(table, INT64(i)), typ=lanes.floats)
+                    for i in range(lanes.count)
+                ],
+                functools.partial(self.combine, node),
+            )
+            for node, table in zip(nodes, tables, strict=True)
+        ]
+
+    @contextlib.contextmanager
+    def _each_row(self, roots: Sequence[Node]) -> Iterator[tuple[Self, Value]]:
+        """For each row that counts: an evaluator with that row's values in all lanes; its lane."""
+        builder = self.builder
+        with (
+            count_to(builder, self._height) as lane,
+            builder.if_then(builder.extract_element(self.mask, lane)),
+        ):
+            one = self.scope({})
+            one.first, one.mask = Spot(builder.add(self.first.row, lane), INT64(0)), None
+            one.known = {
+                node: self.lanes.splat(builder.extract_element(self.known[node], lane))
+                for node in frontier(roots, self.known.__contains__)
+            }
+            yield one, lane

@@ -18,7 +18,7 @@ from ogive.graph.walk import frontier, ordered
 from ogive.lowering.passes import variables
 from ogive.lowering.quadrature import ROW_LENGTH
 from ogive.targets.cpu import jit
-from ogive.targets.cpu.evaluator import Pass, VectorEvaluator, Visit
+from ogive.targets.cpu.evaluator import AlongEvaluator, Pass, VectorEvaluator, Visit
 from ogive.targets.cpu.lanes import (
     FLOATS,
     INT32,
@@ -28,6 +28,8 @@ from ogive.targets.cpu.lanes import (
     Lanes,
     Value,
     count_to,
+    on_stack,
+    smaller,
 )
 from ogive.targets.cpu.operands import Array, Operand, Spot
 
@@ -108,29 +110,30 @@ class _Tile:
         arrays = [Array(self.lanes, each, table, i) for i, each in enumerate(kernel.operands)]
         used = variables(kernel.outputs)
         self.inputs = {var(index): array for index, array in zip(used, arrays, strict=False)}
-        outputs = list(zip(kernel.outputs, arrays[len(used) :], strict=True))
-        self.stored = [(node, array) for node, array in outputs if not array.summed]
-        self.summed = [(node, array) for node, array in outputs if array.summed]
+        self.outputs = list(zip(kernel.outputs, arrays[len(used) :], strict=True))
 
     def elementwise(self) -> None:
         lanes = self.lanes
-        by_column = [(n, _ColumnSums(self, array)) for n, array in self.summed if array.step]
+        stored = [(node, array) for node, array in self.outputs if not array.summed]
+        summed = [(node, array) for node, array in self.outputs if array.summed]
+        by_column = [(n, _ColumnSums(self, array)) for n, array in summed if array.step]
+        tables = Pass(frozenset(["table"]), self._through_tables, INT64(ROW_LENGTH))
         with count_to(self.builder, self.rows) as row:
-            outside = VectorEvaluator(lanes, Pass(frozenset(["table"]), self._through_tables))
             start = Spot(row, INT64(0))
+            outside = VectorEvaluator(lanes, tables, start)
             still = {
                 node: array.load(start) for node, array in self.inputs.items() if not array.step
             }
             outside.known.update(still)
             fixed = frozenset(node.payload for node in still)
             outside.prepare(frontier(self.kernel.outputs, lambda node: node.free <= fixed))
-            by_row = [(n, _RowSum(lanes, array)) for n, array in self.summed if not array.step]
+            by_row = [(n, _RowSum(lanes, array)) for n, array in summed if not array.step]
 
             def visit(spot: Spot) -> None:
                 inside = outside.scope({n: a.load(spot) for n, a in self.inputs.items() if a.step})
                 inside.mask = spot.mask
                 inside.values(self.kernel.outputs)
-                for node, array in self.stored:
+                for node, array in stored:
                     array.store(inside.known[node], spot)
                 for node, sums in by_column:
                     sums.add(inside.known[node], spot)
@@ -144,66 +147,54 @@ class _Tile:
             sums.flush()
 
     def along(self) -> None:
-        with count_to(self.builder, self.rows) as row:
+        builder, lanes = self.builder, self.lanes
 
-            def through_row(visit: Visit) -> None:
-                def at(spot: Spot) -> None:
-                    offsets = self.lanes.indices(FLOATS[self.kernel.bits])
-                    position = self.builder.fadd(self._splat_index(spot.column), offsets)
-                    visit(self._reader(spot, position), spot.mask, spot)
+        def through_row(visit: Visit, first: Spot, start: Value, stop: Value) -> None:
+            def at(spot: Spot) -> None:
+                offsets = lanes.indices(FLOATS[lanes.bits])
+                position = builder.fadd(self._splat_index(spot.column), offsets)
+                visit(self._reader(spot, position), spot)
 
-                self.each_vector(row, at)
+            self._vectors(first.row, at, start, stop)
 
-            self._rows(Pass(_ROW_LEAVES, through_row, lanewise=False), Spot(row, INT64(0)))
+        row = Pass(_ROW_LEAVES, through_row, self.stop, lanes.count, self.kernel.long_rows)
+        with count_to(builder, self.rows, lanes.count) as top:
+            height = smaller(builder, builder.sub(self.rows, top), INT64(lanes.count))
+            AlongEvaluator(lanes, row, Spot(top, INT64(0)), height).write(self.outputs)
 
     def across(self) -> None:
-        def at(first: Spot) -> None:
-            def through_row(visit: Visit) -> None:
-                with count_to(self.builder, self.rows) as row:
-                    spot = first._replace(row=row)
-                    visit(self._reader(spot, self._splat_index(row)), None, spot)
+        def through_row(visit: Visit, first: Spot, start: Value, stop: Value) -> None:
+            with count_to(self.builder, stop, start=start) as position:
+                spot = first._replace(row=position)
+                visit(self._reader(spot, self._splat_index(position)), spot)
 
-            self._rows(Pass(_ROW_LEAVES, through_row), first)
-
-        self.each_vector(INT64(0), at)
+        row = Pass(_ROW_LEAVES, through_row, self.rows, is_long=self.kernel.long_rows)
+        self.each_vector(
+            INT64(0), lambda first: VectorEvaluator(self.lanes, row, first).write(self.outputs)
+        )
 
     def each_vector(self, row: Value, visit: Callable[[Spot], None]) -> None:
-        builder, lanes, start = self.builder, self.lanes, self.start
+        self._vectors(row, visit, self.start, self.stop)
+
+    def _vectors(
+        self, row: Value, visit: Callable[[Spot], None], start: Value, stop: Value
+    ) -> None:
+        builder, lanes = self.builder, self.lanes
         if not self.ragged or self.kernel.mode is Mode.ALONG:  # whole vectors need no mask
-            start = builder.and_(self.stop, INT64(-lanes.count))
-            with count_to(builder, start, lanes.count, self.start) as column:
+            whole = builder.and_(stop, INT64(-lanes.count))
+            with count_to(builder, whole, lanes.count, start) as column:
                 visit(Spot(row, column))
+            start = whole
         if self.ragged:
-            with count_to(builder, self.stop, lanes.count, start) as column:
-                left, most = builder.sub(self.stop, column), INT64(lanes.count)
-                left = builder.select(builder.icmp_signed("<", left, most), left, most)
-                limit = lanes.splat(builder.trunc(left, INT32))
-                visit(Spot(row, column, builder.icmp_signed("<", lanes.indices(INT32), limit)))
-
-    def _rows(self, row: Pass, first: Spot) -> None:
-        evaluator = VectorEvaluator(self.lanes, row, long_rows=self.kernel.long_rows)
-        evaluator.mask = first.mask
-        # An output's memory holds the row's exponentials until the last pass overwrites them.
-        exact = (a for _, a in self.stored if a.dtype == f"float{self.kernel.bits}" and a.step == 1)
-        evaluator.stash = next(exact, None)
-        evaluator.prepare(self.kernel.outputs)
-        for node, array in self.summed:
-            array.store(evaluator.known[node], first)
-
-        def write(inside: VectorEvaluator, _: Value | None, spot: Spot) -> None:
-            inside.values([node for node, _ in self.stored])
-            for node, array in self.stored:
-                array.store(inside.known[node], spot)
-
-        if self.stored:
-            evaluator.each_element(write)
+            with count_to(builder, stop, lanes.count, start) as column:
+                visit(Spot(row, column, lanes.first(builder.sub(stop, column))))
 
     def _reader(self, spot: Spot, position: Value) -> Callable[[Node], Value]:
         return lambda leaf: self.inputs[leaf].load(spot) if leaf.free else position
 
-    def _through_tables(self, visit: Visit) -> None:
+    def _through_tables(self, visit: Visit, _: Spot, start: Value, stop: Value) -> None:
         builder, kind = self.builder, ir.ArrayType(FLOATS[self.kernel.bits], ROW_LENGTH)
-        with count_to(builder, INT64(ROW_LENGTH)) as index:
+        with count_to(builder, stop, start=start) as index:
 
             def read(leaf: Node) -> Value:
                 table = ir.GlobalVariable(
@@ -212,7 +203,7 @@ class _Tile:
                 table.initializer, table.global_constant = kind(list(leaf.payload)), True
                 return self.lanes.splat(builder.load(builder.gep(table, [INT32(0), index])))
 
-            visit(read, None, Spot(index, INT64(0)))
+            visit(read, Spot(index, INT64(0)))
 
     def _splat_index(self, index: Value) -> Value:
         return self.lanes.splat(self.builder.sitofp(index, FLOATS[self.kernel.bits]))
@@ -243,9 +234,7 @@ class _ColumnSums:
     def __init__(self, tile: _Tile, totals: Array) -> None:
         self.tile, self.builder, self.totals = tile, tile.builder, totals
         self.element = FLOATS[tile.kernel.bits]
-        with self.builder.goto_entry_block():
-            self.buffer = self.builder.alloca(self.element, size=MAX_SUMMED_COLUMNS)
-        self.buffer.type, self.buffer.align = POINTER, 64
+        self.buffer = on_stack(self.builder, self.element, MAX_SUMMED_COLUMNS)
         with count_to(self.builder, tile.stop, tile.lanes.count, tile.start) as column:
             self._store(tile.lanes.constant(0), column)
 

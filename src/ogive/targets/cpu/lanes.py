@@ -103,6 +103,19 @@ class Lanes:
             distance //= 2
         return value
 
+    def fold_each(self, values: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+        """Lane i of the result combines all lanes of `values[i]`, pairwise."""
+        halves = [range(first, 2 * self.count, 2) for first in (0, 1)]
+        while len(values) > 1:
+            pairs = zip(values[::2], values[1::2], strict=True)
+            values = [combine(*(self.pick(a, b, half) for half in halves)) for a, b in pairs]
+        return values[0]
+
+    def first(self, count: Value) -> Value:
+        """A mask of this many lanes, or of all if there are fewer."""
+        limit = self.builder.trunc(smaller(self.builder, count, INT64(self.count)), INT32)
+        return self.builder.icmp_signed("<", self.indices(INT32), self.splat(limit))
+
     def convert(self, value: Value, element: ir.Type) -> Value:
         sizes = [_size(each) for each in (value.type.element, element)]
         if sizes[0] == sizes[1]:
@@ -141,6 +154,17 @@ class Lanes:
         biased = builder.lshr(builder.bitcast(x, self.integers), shift)
         exponent = builder.sub(biased, self.constant(_BIAS[self.bits], self.integers))
         return builder.sitofp(builder.trunc(exponent, self.vector(INT32)), self.floats)
+
+
+def smaller(builder: ir.IRBuilder, a: Value, b: Value) -> Value:
+    return builder.select(builder.icmp_signed("<", a, b), a, b)
+
+
+def on_stack(builder: ir.IRBuilder, kind: ir.Type, count: int) -> Value:
+    with builder.goto_entry_block():
+        memory = builder.alloca(kind, size=count)
+    memory.type, memory.align = POINTER, 64
+    return memory
 
 
 def _size(element: ir.Type) -> int:

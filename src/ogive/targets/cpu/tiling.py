@@ -11,6 +11,7 @@ from ogive.graph.node import Node
 from ogive.graph.walk import ordered
 from ogive.targets import geometry
 from ogive.targets.cpu import jit
+from ogive.targets.cpu.evaluator import MAX_SERIAL_TERMS
 from ogive.targets.cpu.kernel import MAX_SUMMED_COLUMNS, Mode
 from ogive.targets.geometry import Loop
 from ogive.targets.planner import Work
@@ -18,7 +19,6 @@ from ogive.targets.planner import Work
 _TILE_ELEMENTS = 8192
 _MAX_SUMMED_ROWS = 64  # added in working precision before they join a float64 total
 _MAX_SUMMING_PARTS = 64
-_MAX_SERIAL_TERMS = 32  # of a row, that one lane may add in working precision
 _MAX_PARTS = 4096
 _SHORT_ROW = 4  # up to here, a row would leave most of a vector's lanes idle
 
@@ -92,9 +92,9 @@ def tile_rows(work: Work) -> Tiling:
             [*outer, beside, row],
             count,
             row.size,
-            long_rows=row.size > _MAX_SERIAL_TERMS * lanes,
+            long_rows=row.size > MAX_SERIAL_TERMS * lanes,
         )
     width = ceil(count / 16) * 16
     return Tiling(
-        Mode.ACROSS, [*outer, row, beside], row.size, width, long_rows=row.size > _MAX_SERIAL_TERMS
+        Mode.ACROSS, [*outer, row, beside], row.size, width, long_rows=row.size > MAX_SERIAL_TERMS
     )
