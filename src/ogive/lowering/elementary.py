@@ -126,10 +126,13 @@ class Expansions:
         return _with_sign(x, (0 - less) / (2 + less))
 
     def scaled_tail(self, x: Node) -> Node:
+        if self.format is FORMATS[32]:
+            x = ops.minimum(14.5, x)  # it is only ever multiplied by exp(−x²/2), which is 0 there
+            v = x / (x + 3.875)
+            rest = _horner(v, polynomials.SCALED_TAIL_32)
+            return rest - v * rest
         weight = 1 / (x + 4)
-        # In float32 it is only ever multiplied by exp(−x²/2), which is 0 from x = 14.5.
-        end = 14.5 / 18.5 if self.format is FORMATS[32] else 1
-        return weight * self._polynomial(1 - 4 * weight, polynomials.SCALED_TAIL, 0, end, ulps=2)
+        return weight * self._polynomial(1 - 4 * weight, polynomials.SCALED_TAIL, 0, 1, ulps=2)
 
     def ndtr(self, x: Node) -> Node:
         tail = ops.exp(-0.5 * (x * x)) * ops.scaled_tail(abs(x))
@@ -163,11 +166,8 @@ class Expansions:
     def _polynomial(
         self, x: Node, coefficients: Sequence[float], low: float, high: float, *, ulps: float
     ) -> Node:
-        *lower, top = polynomials.economize(tuple(coefficients), low, high, ulps * self.format.eps)
-        result = const(top)
-        for coefficient in reversed(lower):
-            result = result * x + coefficient
-        return result
+        tolerance = ulps * self.format.eps
+        return _horner(x, polynomials.economize(tuple(coefficients), low, high, tolerance))
 
     def _small_expm1(self, x: Node, radius: float) -> Node:
         rest = self._polynomial(x, polynomials.EXPM1_REST, -radius, radius, ulps=2.5)
@@ -206,6 +206,14 @@ class Expansions:
     def _unless_huge(self, function: str, x: Node, value: Node) -> Node:
         """`value`, patched from the C library in the rare vectors that hold a huge angle."""
         return ops.rarely(abs(x) > self.format.reducible, make(f"libm_{function}", x), value)
+
+
+def _horner(x: Node, coefficients: Sequence[float]) -> Node:
+    *lower, top = coefficients
+    result = const(top)
+    for coefficient in reversed(lower):
+        result = result * x + coefficient
+    return result
 
 
 def _round(x: Node) -> Node:
