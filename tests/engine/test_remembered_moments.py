@@ -1,7 +1,9 @@
-"""In inference the moments are computed once for each set of parameter values, and never stale."""
+"""Moments are computed once for each set of parameter values, and are never stale."""
 
 import numpy as np
+import pytest
 import torch
+from torch.testing import assert_close
 
 import ogive as og
 from ogive.targets.cpu import call
@@ -40,3 +42,24 @@ def test_training_remembers_nothing():
     call._memory.clear()
     f(torch.randn(5, 64), bias=torch.randn(64, requires_grad=True)).sum().backward()
     assert not call._memory
+
+
+@pytest.mark.parametrize("wanted", [(0,), (1,), (0, 2), (0, 1, 2)])
+def test_the_backward_pass_takes_over_the_moments_of_its_forward_pass(wanted):
+    torch.manual_seed(0)
+    values = [torch.randn(5, 64), torch.randn(64), torch.rand(64) + 0.5]
+    inputs = [values[i].requires_grad_() for i in wanted]
+    y, cotangent = f(*values), torch.randn(5, 64)
+    recomputed = torch.autograd.grad(y, inputs, cotangent, create_graph=True)
+    assert_close(torch.autograd.grad(y, inputs, cotangent, retain_graph=True), recomputed)
+    block = y.grad_fn.kept.block
+    block[:] = bytes(len(block))
+    assert not any(each.any() for each in torch.autograd.grad(y, inputs, cotangent))
+
+
+def test_moments_are_computed_again_for_an_input_that_comes_back_in_another_order():
+    torch.manual_seed(0)
+    x, bias = torch.randn(3, 8, 16), torch.randn(8, 16, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.mT.contiguous().mT, lambda t: t):
+        y = f(x, bias=bias)
+    assert_close(*(torch.autograd.grad(each, bias, x) for each in (y, f(x, bias=bias))))

@@ -33,9 +33,11 @@ class Stages:
 
 
 @functools.cache
-def lower(program: Program, bits: int, dialect: Dialect) -> Stages:
+def lower(program: Program, bits: int, dialect: Dialect, vjp: Program | None = None) -> Stages:
+    """Given the program's `vjp`, the precise results begin with its own, in the same order."""
     outputs = inline_calls(program.outputs)
-    precise = frontier(outputs, lambda node: node.op == "precise")
+    ahead = inline_calls(vjp.outputs) if vjp else ()
+    precise = frontier([*ahead, *outputs], lambda node: node.op == "precise")
     main = rewrite(outputs, replace={n: var(program.inputs + i) for i, n in enumerate(precise)})
     rules = quadrature.ADAPTIVE if dialect.adaptive else quadrature.FIXED
     precise = quadrature.expand_expectations(rewrite(precise, _drop_marks), rules[bits])

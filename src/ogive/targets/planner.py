@@ -85,7 +85,7 @@ class Planner(abc.ABC):
     def reserve_per_channel(self, layout: Layout) -> Buffer:
         return self.reserve(layout)
 
-    def schedule(self, dialect: Dialect) -> None:
+    def schedule(self, dialect: Dialect, vjp: Program | None = None) -> None:
         program, inputs, full = self._program, self.inputs, self.full
         order = geometry.memory_order(inputs, full)
         results = [Buffer(out, Place.POINTER, i) for i, out in enumerate(self.outputs, len(inputs))]
@@ -98,7 +98,7 @@ class Planner(abc.ABC):
             return
 
         bits = geometry.working_bits(program, full, is_double=inputs[0].dtype == "float64")
-        stages = lower(program, bits, dialect)
+        stages = lower(program, bits, dialect, vjp)
         sources = [
             Buffer(Layout("float64", (), ()), Place.VALUE, i)
             if layout is NUMBER

@@ -86,8 +86,15 @@ def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]
         values = (*values, *given)
     else:
         return (None,) * (2 + len(wanted))
-    ready = is_eager() and not torch.is_grad_enabled() and kernels.prepare(program, values, views)
-    results = ready[0].run(ready[1], True) if ready else _apply_recording(program, values, views)
+    ready: Any = (
+        is_eager() and not torch.is_grad_enabled() and kernels.prepare(program, values, views)
+    )
+    if not ready:
+        results = _apply_recording(program, values, views)
+    elif kept := getattr(ctx, "kept", None):
+        results = ready[0].run_on_kept(ready[1], kept)
+    else:
+        results = ready[0].run(ready[1], True)
     if len(results) == len(wanted):
         return None, None, *results
     remaining = iter(results)
@@ -106,7 +113,11 @@ class _Direct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Program, Views], ready: Any, *values: Any) -> Any:
         _save(ctx, call, values)
-        return ready[0].run(ready[1], False)
+        launch, arguments = ready
+        if not launch.can_keep:
+            return launch.run(arguments, False)
+        outputs, ctx.kept = launch.run_keeping(arguments, call[0].vjp(ctx.needs_input_grad[2:]))
+        return outputs
 
     backward = staticmethod(_backward)
 

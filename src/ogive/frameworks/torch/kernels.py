@@ -84,6 +84,8 @@ def _plan(program: Program, inputs: Sequence[Layout], device: torch.device) -> L
 class Launch(abc.ABC):
     """Runs one program on tensors of fixed layouts."""
 
+    can_keep = False  # whether it has `run_keeping`, and its vjp's launch `run_on_kept`
+
     def __init__(self, outputs: Sequence[Layout], device: torch.device) -> None:
         self.device = device
         self.allocate_as(outputs)
@@ -122,11 +124,22 @@ class _CpuLaunch(Launch):
 
         call = Call(program, inputs)
         super().__init__(call.plan.outputs, device)
+        self._call, self.can_keep = call, call.can_keep
         self._ways = call.run, call.run_remembering if call.can_remember else call.run
 
     def run(self, arguments: list[Any], inferring: bool) -> tuple[Tensor, ...]:
         outputs = self.new_outputs(arguments)
         self._ways[inferring](arguments, _team(torch.get_num_threads()))
+        return outputs
+
+    def run_keeping(self, arguments: list[Any], vjp: Program) -> tuple[tuple[Tensor, ...], Any]:
+        """The outputs, and the per-channel values that `vjp` would compute again."""
+        outputs = self.new_outputs(arguments)
+        return outputs, self._call.run_keeping(arguments, _team(torch.get_num_threads()), vjp)
+
+    def run_on_kept(self, arguments: list[Any], kept: Any) -> tuple[Tensor, ...]:
+        outputs = self.new_outputs(arguments)
+        self._call.run_on_kept(arguments, _team(torch.get_num_threads()), kept)
         return outputs
 
 

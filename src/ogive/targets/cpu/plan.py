@@ -25,7 +25,9 @@ class Plan(Planner):
 
     EXTRA_ARGUMENTS = 0
 
-    def __init__(self, program: Program, inputs: Sequence[Layout]) -> None:
+    def __init__(
+        self, program: Program, inputs: Sequence[Layout], vjp: Program | None = None
+    ) -> None:
         super().__init__(program, inputs)
         kinds = "".join("d" if layout is NUMBER else "Q" for layout in (*inputs, *self.outputs))
         self.pack = struct.Struct(kinds + "Q" * self.EXTRA_ARGUMENTS).pack
@@ -33,7 +35,7 @@ class Plan(Planner):
         sizes = (out.size * ITEM_SIZES[out.dtype] for out in self.outputs)
         self._fresh = {i: size for i, size in enumerate(sizes, len(inputs)) if size >= _HUGE_BYTES}
         self.stages: list[list[int]] = []
-        self.schedule(DIALECT)
+        self.schedule(DIALECT, vjp)
         self.code = self.record(self.stages)
 
     def record(self, stages: Sequence[Sequence[int]]) -> bytes:
