@@ -42,6 +42,7 @@ class Pass(NamedTuple):
     length: Value
     step: int = 1  # the positions in one visit
     is_long: bool = False  # whether there are more visits than MAX_SERIAL_TERMS
+    prefetch: Callable[[Spot], None] | None = None  # the same place in the rows that come next
 
 
 class VectorEvaluator(Evaluator):
@@ -102,7 +103,9 @@ class VectorEvaluator(Evaluator):
 
     def reductions(self, nodes: Sequence[Node]) -> list[Value]:
         lanes, builder, row = self.lanes, self.builder, self.row
-        stash = self._worth_stashing(nodes)
+        fresh = ordered((node.args[0] for node in nodes), skip={*self.known, *self._stashed})
+        exponentials = [node for node in fresh if node.op == "ldexp"]
+        stash = self._worth_stashing(exponentials, nodes)
         cells = [Cell(builder, self._neutral(node)) for node in nodes]
 
         def visit(inside: VectorEvaluator, spot: Spot) -> None:
@@ -110,6 +113,8 @@ class VectorEvaluator(Evaluator):
             for node, value, cell in zip(nodes, values, cells, strict=True):
                 after = self.combine(node, cell.get(), value)
                 cell.set(builder.select(spot.mask, after, cell.get()) if spot.mask else after)
+            if exponentials and row.prefetch:  # other passes would only wait for memory
+                row.prefetch(spot)
             for node, array in stash.items():
                 array.store(inside.known[node], spot)
 
@@ -164,16 +169,14 @@ class VectorEvaluator(Evaluator):
 
         self.row.run(enter, self.first, start, stop)
 
-    def _worth_stashing(self, reductions: Sequence[Node]) -> dict[Node, Array]:
-        """An exponential that a later pass needs too, and an output whose memory can hold it."""
+    def _worth_stashing(self, costly: Sequence[Node], reductions: Sequence[Node]) -> dict[Node, Array]:
+        """A value that a later pass needs too, and an output whose memory can hold it."""
         if self._stashed or any(isinstance(name, str) for n in reductions for name in n.free):
             return {}
         later = set(ordered((node for node, _ in self._outputs), skip=set(reductions)))
-        now = ordered((node.args[0] for node in reductions), skip=self.known)
-        costly = [node for node in now if node.op == "ldexp" and node in later]
         exact = f"float{self.lanes.bits}", 1, False
         rooms = [a for _, a in self._outputs if (a.dtype, a.step, a.summed) == exact]
-        return dict(zip(costly[:1], rooms, strict=False))
+        return dict(zip([node for node in costly if node in later][:1], rooms, strict=False))
 
 
 class AlongEvaluator(VectorEvaluator):

@@ -107,7 +107,7 @@ class _Tile:
     ) -> None:
         self.kernel, self.lanes, self.builder = kernel, lanes, lanes.builder
         self.rows, (self.start, self.stop), self.ragged = rows, columns, ragged
-        arrays = [Array(self.lanes, each, table, i) for i, each in enumerate(kernel.operands)]
+        self.arrays = arrays = [Array(self.lanes, each, table, i) for i, each in enumerate(kernel.operands)]
         used = variables(kernel.outputs)
         self.inputs = {var(index): array for index, array in zip(used, arrays, strict=False)}
         self.outputs = list(zip(kernel.outputs, arrays[len(used) :], strict=True))
@@ -157,7 +157,12 @@ class _Tile:
 
             self._vectors(first.row, at, start, stop)
 
-        row = Pass(_ROW_LEAVES, through_row, self.stop, lanes.count, self.kernel.long_rows)
+        def prefetch(spot: Spot) -> None:
+            for array in self.arrays:
+                if array.step == 1:
+                    array.prefetch(spot._replace(row=builder.add(spot.row, height)))
+
+        row = Pass(_ROW_LEAVES, through_row, self.stop, lanes.count, self.kernel.long_rows, prefetch)
         with count_to(builder, self.rows, lanes.count) as top:
             height = smaller(builder, builder.sub(self.rows, top), INT64(lanes.count))
             AlongEvaluator(lanes, row, Spot(top, INT64(0)), height).write(self.outputs)

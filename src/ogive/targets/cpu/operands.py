@@ -63,6 +63,10 @@ class Array:
     def store(self, value: Value, spot: Spot) -> None:
         self.store_stored(self._encode(value), spot)
 
+    def prefetch(self, spot: Spot) -> None:
+        """Ask the cache for this place, which may lie outside the array."""
+        self.lanes.call("llvm.prefetch.p0", ir.VoidType(), self.pointer(spot), *map(INT32, (0, 3, 1)))
+
     def load_stored(self, spot: Spot) -> Value:
         lanes, builder = self.lanes, self.builder
         if self.step == 0:
