@@ -1,5 +1,6 @@
 """Tiles, partial vectors, sums and threads, against NumPy's own arithmetic."""
 
+import entmax
 import numpy as np
 import pytest
 import torch
@@ -105,3 +106,22 @@ def test_rows_of_every_kind_along_and_across_memory(axis):
         x = rng.standard_normal((length, 19) if axis == 0 else (19, length), np.float32)
         expected = special.softmax(x.astype(np.float64), axis)
         np.testing.assert_allclose(og.softmax(x, axis), expected, rtol=3e-6)
+
+
+@pytest.mark.parametrize("length", [2, 3, 5, 8, 9, 40, 530])
+@pytest.mark.parametrize("rows", [1, 15, 16, 17, 70])
+def test_each_row_of_a_block_gets_its_own_result_and_gradient(rows, length):
+    rng = np.random.default_rng(rows)
+    spread = rng.choice([0.01, 1, 30], (rows, 1))  # so that rows need unequal numbers of steps
+    x = (spread * rng.standard_normal((rows, length + 1))).astype(np.float32)
+    for ours, theirs in [
+        (og.softmax, lambda x: x.softmax(-1)),
+        (og.sparsemax, entmax.sparsemax),
+        (og.maxout, lambda x: x.amax(-1)),
+        (lambda x: og.k_sparse(x, 2), lambda x: x * (x >= x.topk(2).values[:, 1:])),
+    ]:
+        for view in (x[:, 1:], x[:, 1:].copy()):  # with gaps between the rows, and without
+            cotangent = integers(rng, ours(view).shape)
+            expected = gradients(theirs, cotangent, view.astype(np.float64))
+            for got, want in zip(gradients(ours, cotangent, view), expected, strict=True):
+                np.testing.assert_allclose(got, want, atol=2e-6)

@@ -169,7 +169,9 @@ class VectorEvaluator(Evaluator):
 
         self.row.run(enter, self.first, start, stop)
 
-    def _worth_stashing(self, costly: Sequence[Node], reductions: Sequence[Node]) -> dict[Node, Array]:
+    def _worth_stashing(
+        self, costly: Sequence[Node], reductions: Sequence[Node]
+    ) -> dict[Node, Array]:
         """A value that a later pass needs too, and an output whose memory can hold it."""
         if self._stashed or any(isinstance(name, str) for n in reductions for name in n.free):
             return {}

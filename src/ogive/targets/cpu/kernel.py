@@ -84,7 +84,8 @@ def source(kernel: Kernel) -> str:
     elif len(nodes) > _LARGE_GRAPH or any(node.op in REDUCTIONS for node in nodes):
         emit(2, INT64(0), columns)
     else:
-        registers = 4 if jit.VECTOR_BITS == 512 else 2
+        is_woven = any(operand.strand for operand in kernel.operands)  # wide enough as it is
+        registers = 1 if is_woven else 4 if jit.VECTOR_BITS == 512 else 2
         whole = builder.and_(columns, INT64(-registers * jit.VECTOR_BITS // kernel.bits))
         emit(registers, INT64(0), whole, ragged=False)
         emit(1, whole, columns)
@@ -107,10 +108,12 @@ class _Tile:
     ) -> None:
         self.kernel, self.lanes, self.builder = kernel, lanes, lanes.builder
         self.rows, (self.start, self.stop), self.ragged = rows, columns, ragged
-        self.arrays = arrays = [Array(self.lanes, each, table, i) for i, each in enumerate(kernel.operands)]
+        self.arrays: list[Array] = []
+        for operand in kernel.operands:
+            self.arrays.append(Array(lanes, operand, table, self.arrays))
         used = variables(kernel.outputs)
-        self.inputs = {var(index): array for index, array in zip(used, arrays, strict=False)}
-        self.outputs = list(zip(kernel.outputs, arrays[len(used) :], strict=True))
+        self.inputs = {var(index): array for index, array in zip(used, self.arrays, strict=False)}
+        self.outputs = list(zip(kernel.outputs, self.arrays[len(used) :], strict=True))
 
     def elementwise(self) -> None:
         lanes = self.lanes
@@ -162,7 +165,9 @@ class _Tile:
                 if array.step == 1:
                     array.prefetch(spot._replace(row=builder.add(spot.row, height)))
 
-        row = Pass(_ROW_LEAVES, through_row, self.stop, lanes.count, self.kernel.long_rows, prefetch)
+        row = Pass(
+            _ROW_LEAVES, through_row, self.stop, lanes.count, self.kernel.long_rows, prefetch
+        )
         with count_to(builder, self.rows, lanes.count) as top:
             height = smaller(builder, builder.sub(self.rows, top), INT64(lanes.count))
             AlongEvaluator(lanes, row, Spot(top, INT64(0)), height).write(self.outputs)

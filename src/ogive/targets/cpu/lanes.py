@@ -59,6 +59,8 @@ class Lanes:
 
     def pick(self, a: Value, b: Value, lanes: Sequence[int]) -> Value:
         """These lanes of `a` followed by `b`."""
+        if list(lanes) == list(range(a.type.count)):
+            return a
         return self.builder.shuffle_vector(a, b, ir.VectorType(INT32, len(lanes))(list(lanes)))
 
     def indices(self, element: ir.Type) -> Value:

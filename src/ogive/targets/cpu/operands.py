@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -23,9 +24,11 @@ _STORED = {
 
 class Operand(NamedTuple):
     dtype: str
-    step: int  # in elements from one column to the next: 0 to LARGEST_STEP, or STRIDED
+    step: int  # in elements from one column to the next, or STRIDED
     # An output that is added up: into a float64 total if elementwise, else once for each row.
     summed: bool = False
+    # Its place among `step` operands in a row that interleave with no gap. They move as one.
+    strand: int | None = None
 
 
 class Spot(NamedTuple):
@@ -39,9 +42,14 @@ class Spot(NamedTuple):
 class Array:
     """An operand inside a kernel. Lanes that are masked read as 0."""
 
-    def __init__(self, lanes: Lanes, operand: Operand, table: Value, index: int) -> None:
+    def __init__(
+        self, lanes: Lanes, operand: Operand, table: Value, earlier: Sequence[Array]
+    ) -> None:
         self.lanes, self.builder = lanes, lanes.builder
-        self.dtype, self.step, self.summed = operand
+        self.dtype, self.step, self.summed, self.strand = operand
+        self._before = earlier[-1] if self.strand else None
+        self._woven: Value = None  # what this strand and those before it are about to store
+        index = len(earlier) - (self.strand or 0)
         self.element = _STORED[self.dtype]
         self.base, self.row_stride, self.column_stride = (
             self.builder.load(
@@ -65,41 +73,57 @@ class Array:
 
     def prefetch(self, spot: Spot) -> None:
         """Ask the cache for this place, which may lie outside the array."""
-        self.lanes.call("llvm.prefetch.p0", ir.VoidType(), self.pointer(spot), *map(INT32, (0, 3, 1)))
+        self.lanes.call(
+            "llvm.prefetch.p0", ir.VoidType(), self.pointer(spot), *map(INT32, (0, 3, 1))
+        )
 
     def load_stored(self, spot: Spot) -> Value:
         lanes, builder = self.lanes, self.builder
         if self.step == 0:
             return lanes.splat(builder.load(self.pointer(spot), typ=self.element, align=1))
-        if self.step == 1 and spot.mask is None:
-            return builder.load(self.pointer(spot), typ=lanes.vector(self.element), align=1)
-        vector = ir.VectorType(self.element, lanes.count * max(self.step, 1))
-        name, *where = self._masked("load", "gather", vector, spot)
-        value = lanes.call(name, vector, *where, vector(None))
-        return lanes.pick(value, value, range(0, vector.count, max(self.step, 1)))
+        step = max(self.step, 1)
+        vector = ir.VectorType(self.element, lanes.count * step)
+        if self._is_dense(spot):
+            value = builder.load(self.pointer(spot), typ=vector, align=1)
+        else:
+            name, *where = self._masked("load", "gather", vector, spot)
+            value = lanes.call(name, vector, *where, vector(None))
+        return lanes.pick(value, value, range(self.strand or 0, vector.count, step))
 
     def store_stored(self, value: Value, spot: Spot) -> None:
         builder = self.builder
         if self.step == 0:
             builder.store(builder.extract_element(value, INT32(0)), self.pointer(spot), align=1)
-        elif self.step == 1 and spot.mask is None:
+            return
+        value = self._repeated(value)
+        if self._before:
+            value = builder.select(self._own_lanes(), value, self._before._woven)
+        if self.strand is not None and self.strand < self.step - 1:
+            self._woven = value
+        elif self._is_dense(spot):
             builder.store(value, self.pointer(spot), align=1)
         else:
-            value = self._spread(value, value)
             name, *where = self._masked("store", "scatter", value.type, spot)
             self.lanes.call(name, ir.VoidType(), value, *where)
 
-    def _spread(self, value: Value, filler: Value) -> Value:
-        """`value`'s lanes `step` apart, with `filler`'s between them."""
-        count, step = self.lanes.count, max(self.step, 1)
-        return self.lanes.pick(
-            value, filler, [i // step + count * bool(i % step) for i in range(count * step)]
-        )
+    def _is_dense(self, spot: Spot) -> bool:
+        return spot.mask is None and (self.step == 1 or self.strand is not None)
+
+    def _repeated(self, value: Value) -> Value:
+        """Each lane `step` times."""
+        step = max(self.step, 1)
+        return self.lanes.pick(value, value, [i // step for i in range(self.lanes.count * step)])
+
+    def _own_lanes(self) -> Value:
+        """Which of the elements that a vector spans belong to this operand."""
+        own = [int(i == (self.strand or 0)) for i in range(max(self.step, 1))] * self.lanes.count
+        return ir.VectorType(BIT, len(own))(own)
 
     def _masked(self, dense: str, sparse: str, vector: ir.VectorType, spot: Spot) -> list[Any]:
         lanes, builder = self.lanes, self.builder
-        yes, no = (lanes.constant(bit, lanes.vector(BIT)) for bit in (1, 0))
-        mask = self._spread(spot.mask or yes, no)
+        mask = self._repeated(spot.mask or lanes.constant(1, lanes.vector(BIT)))
+        if self.strand is None:
+            mask = builder.and_(mask, self._own_lanes())
         if self.step != STRIDED:
             return [f"llvm.masked.{dense}.{mangle(vector)}.p0", self.pointer(spot), INT32(1), mask]
         offsets = builder.mul(lanes.splat(self.column_stride), lanes.indices(INT64))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from itertools import groupby
 from math import prod
 
 from ogive.graph.node import var
@@ -15,7 +16,7 @@ from ogive.targets.cpu.operands import LARGEST_STEP, STRIDED, Operand
 from ogive.targets.cpu.records import Header, Slot, Stage
 from ogive.targets.cpu.tiling import Tiling, element_cost, tile_elementwise, tile_rows
 from ogive.targets.geometry import ITEM_SIZES, NUMBER, Layout
-from ogive.targets.planner import Place, Planner, Work
+from ogive.targets.planner import Buffer, Place, Planner, Work
 
 _HUGE_BYTES = 4 << 20
 
@@ -81,12 +82,16 @@ class Plan(Planner):
         *outer, rows, columns = tiling.loops
         words = [loop.size for loop in reversed(outer)]
         operands = []
-        for k, (layout, place, position, summed) in enumerate((*work.reads, *work.writes)):
+        buffers = (*work.reads, *work.writes)
+        strands = _strands(buffers, columns.strides)
+        for k, (layout, place, position, summed) in enumerate(buffers):
             item = ITEM_SIZES[layout.dtype]
             step = columns.strides[k] if 0 <= columns.strides[k] <= LARGEST_STEP else STRIDED
-            if columns.size == 1 and place is not Place.VALUE and not summed:
+            if k in strands:
+                step = columns.strides[k]
+            elif columns.size == 1 and place is not Place.VALUE and not summed:
                 step = 1  # it makes no difference, and that kernel is likely to exist
-            operands.append(Operand(layout.dtype, step, summed))
+            operands.append(Operand(layout.dtype, step, summed, strands.get(k)))
             fresh = self._fresh.pop(position, 0) if place is Place.POINTER else 0
             strides = [loop.strides[k] * item for loop in (rows, columns, *reversed(outer))]
             slot = Slot(
@@ -115,3 +120,14 @@ class Plan(Planner):
             totals_size=totals[1] // 8,
         )
         self.stages.append([*stage, *words])
+
+
+def _strands(buffers: Sequence[Buffer], steps: Sequence[int]) -> dict[int, int]:
+    """The operands that are the positions of one array's gapless short rows, and which each is."""
+    strands: dict[int, int] = {}
+    for _, group in groupby(range(len(buffers)), lambda k: (buffers[k].place, buffers[k].position)):
+        members = list(group)
+        places = [buffers[k].layout.offset - buffers[members[0]].layout.offset for k in members]
+        if 1 < len(members) == steps[members[0]] and places == list(range(len(members))):
+            strands.update(zip(members, places, strict=True))
+    return strands
