@@ -1,14 +1,20 @@
-"""Times a whole training step of our networks and of BatchNorm's, interleaved in one run."""
+"""Times a whole training step of our networks and of BatchNorm's, interleaved in one run.
+
+The prediction is BatchNorm's step, less the time that its own layers take alone, plus that of ours.
+"""
 
 import argparse
-import statistics
-import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
+from benchmarks.speed import timing
 from benchmarks.training.models import ARCHITECTURES, CLASSES
 from benchmarks.training.run import train_step
+from ogive.torch import Normalized
 
 SETTINGS: list[tuple[str, str, dict[str, int], int]] = [
     ("ResNet", "resnet", {}, 256),
@@ -20,38 +26,68 @@ SETTINGS: list[tuple[str, str, dict[str, int], int]] = [
 ]
 RIVAL_ACTIVATION = {"resnet": "relu", "mlp": "selu"}  # those of BatchNorm's best starts
 OUR_ACTIVATIONS = ("relu", "silu")  # moments in closed form, and by quadrature
-STEPS_PER_TURN = 5
 
 
-def step_times(architecture: str, sizes: dict[str, int], batch: int, turns: int) -> list[float]:
-    """BatchNorm's and then our median milliseconds for forward, backward and Adam."""
+def layers_alone(model: nn.Module, images: torch.Tensor) -> Callable[[], Any]:
+    """Both passes of what the networks do not share: normalizations, activations, unit weights."""
+    parts = [module.unit_weight for module in model.modules() if hasattr(module, "unit_weight")]
+    inputs, hooks = [], []
+    for sequence in (module for module in model.modules() if isinstance(module, nn.Sequential)):
+        for i, layer in enumerate(sequence):
+            if isinstance(layer, Normalized | nn.BatchNorm1d | nn.BatchNorm2d):
+                whole = layer if isinstance(layer, Normalized) else sequence[i : i + 2]
+
+                def record(_: nn.Module, arguments: Any, whole: nn.Module = whole) -> None:
+                    inputs.append(arguments[0].detach().requires_grad_())
+                    parts.append(partial(whole, inputs[-1]))
+
+                hooks.append(layer.register_forward_pre_hook(record))
+    model(images)
+    for hook in hooks:
+        hook.remove()
+    cotangents = [torch.randn_like(part()) for part in parts]
+    wrt = [*inputs, *model.parameters()]
+    return lambda: torch.autograd.grad(
+        [part() for part in parts], wrt, cotangents, allow_unused=True
+    )
+
+
+def step_times(
+    architecture: str, sizes: dict[str, int], batch: int, seconds: float
+) -> list[tuple[float, float]]:
+    """BatchNorm's and then our median milliseconds: for a step with Adam, and for the layers."""
     torch.manual_seed(0)
     images, labels = torch.randn(batch, 1, 28, 28), torch.randint(CLASSES, (batch,))
     build: Any = ARCHITECTURES[architecture]
     models = [build("BatchNorm", f=RIVAL_ACTIVATION[architecture], **sizes)]
     models += [build("ogive", f=f, **sizes) for f in OUR_ACTIVATIONS]
-    optimizers = [torch.optim.Adam(model.parameters(), 1e-5, fused=True) for model in models]
-    seconds: list[list[float]] = [[] for _ in models]
-    for _ in range(1 + turns):
-        for model, optimizer, times in zip(models, optimizers, seconds, strict=True):
-            started = time.perf_counter()
-            for _ in range(STEPS_PER_TURN):
-                train_step(model, optimizer, images, labels)
-            times.append((time.perf_counter() - started) / STEPS_PER_TURN)
-    return [1000 * statistics.median(times[1:]) for times in seconds]  # the first turn compiles
+    calls: dict[tuple[int, str], Callable[[], Any]] = {}
+    for i, model in enumerate(models):
+        optimizer = torch.optim.Adam(model.parameters(), 1e-5, fused=True)
+        calls[i, "step"] = partial(train_step, model, optimizer, images, labels)
+        calls[i, "layers"] = layers_alone(model, images)
+    for call in calls.values():  # the first one compiles
+        call()
+    timing.settle_threads()
+    times = timing.interleave(calls, timing.wall_clock, seconds)
+    return [(1000 * times[i, "step"], 1000 * times[i, "layers"]) for i in range(len(models))]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=11)
-    turns = parser.parse_args().turns
+    parser.add_argument("--seconds", type=float, default=10, help="the least time for a network")
+    seconds = parser.parse_args().seconds
+    timing.settle_allocator()
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads\n")
-    columns = " | ".join(f"ogive {f}, ms (speed-up)" for f in OUR_ACTIVATIONS)
+    columns = " | ".join(f"ogive {f}, ms | speed-up | predicted" for f in OUR_ACTIVATIONS)
     print(f"| network | batch | BatchNorm, ms | {columns} |")
-    print("| --- |" + " --: |" * (2 + len(OUR_ACTIVATIONS)))
+    print("| --- |" + " --: |" * (2 + 3 * len(OUR_ACTIVATIONS)))
     for title, architecture, sizes, batch in SETTINGS:
-        theirs, *ours = step_times(architecture, sizes, batch, turns)
-        cells = " | ".join(f"{ms:.2f} ({theirs / ms:.2f}×)" for ms in ours)
+        (theirs, their_layers), *ours = step_times(architecture, sizes, batch, seconds)
+        cells = " | ".join(
+            f"{step:.2f} | {theirs / step:.2f} | {theirs / (theirs - their_layers + layers):.2f}"
+            for step, layers in ours
+        )
         print(f"| {title} | {batch} | {theirs:.2f} | {cells} |", flush=True)
 
 
