@@ -91,6 +91,18 @@ def _gpu_columns(rows):
     return columns | {"worst over eager": verdict(gain >= 2, f"{gain:.2f}, for 2") if gain else ""}
 
 
+def _over_compiled_peers(rows):
+    """In a compiled model the peer is compiled too, and pays for entering the graph as we do."""
+    if rows[0]["interface"] != "compile":
+        return ""
+    gains = [
+        min(times) / row["seconds"]
+        for row in rows
+        if (times := [time for name, time in row["peers"].items() if name.startswith("compiled")])
+    ]
+    return f"{geometric_mean(gains):.2f}, worst {min(gains):.2f}" if gains else ""
+
+
 def summary(rows):
     groups = defaultdict(list)
     for row in rows:
@@ -116,5 +128,6 @@ def summary(rows):
             "target": verdict(mean >= target, f"{target:.2g}") if target else "",
             "by size": ", ".join(f"{s}: {geometric_mean(v):.2f}" for s, v in by_size.items()),
             "worst": worst_text + (f", UNDER {least}" if worst["speedup"] < least else ""),
+            "over compiled peers": _over_compiled_peers(members),
             "time over a copy's": f"{over_floor:.2f}",
         } | (_gpu_columns(members) if worst["device"] == "cuda" else {})

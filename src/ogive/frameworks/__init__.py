@@ -22,6 +22,7 @@ from ogive.graph.program import Family
 
 T = TypeVar("T")
 _NUMPY_TYPES = (ndarray, float, int)
+_adapters: dict[type, ModuleType] = {}  # to spare each call an import statement
 
 
 def call(family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[Any]:
@@ -51,7 +52,18 @@ def _moveaxis(array: Any, source: int, destination: int) -> Any:
 
 def adapter_for(values: Sequence[Any]) -> ModuleType:
     """The adapter for the first framework array among `values`, or else NumPy's."""
-    # Dynamo traces this function. It follows import statements, but not importlib.
+    if _is_compiling():  # Dynamo traces this function, and would guard on the table
+        import ogive.frameworks.torch.dynamo as dynamo
+
+        return _search(values) or dynamo
+    adapter = _adapters.get(type(values[0]))
+    if adapter is None and (adapter := _search(values[:1])):
+        _adapters[type(values[0])] = adapter
+    return adapter or _search(values[1:]) or numpy_adapter
+
+
+def _search(values: Sequence[Any]) -> ModuleType | None:
+    # Dynamo follows import statements, but not importlib.
     for value in values:
         if type(value) in _NUMPY_TYPES:
             continue
@@ -66,11 +78,7 @@ def adapter_for(values: Sequence[Any]) -> ModuleType:
             import ogive.frameworks.jax as jax_adapter
 
             return jax_adapter
-    if _is_compiling():
-        import ogive.frameworks.torch.dynamo as dynamo
-
-        return dynamo
-    return numpy_adapter
+    return None
 
 
 def untraced(function: Callable[..., T], *constants: Hashable) -> T:

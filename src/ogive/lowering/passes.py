@@ -8,10 +8,13 @@ from dataclasses import dataclass, replace
 
 from ogive.graph.kinks import inline_calls
 from ogive.graph.node import NAN, ZERO, Node, select, var
+from ogive.graph.ops import rarely
 from ogive.graph.program import Program
 from ogive.graph.walk import frontier, ordered, rewrite
 from ogive.lowering import quadrature, selection
 from ogive.lowering.elementary import FORMATS, Expansions
+
+_LONG_BRANCH = 40  # nodes
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ def lower(program: Program, bits: int, dialect: Dialect, vjp: Program | None = N
         wide = replace(wide, eps=2.0**-32)
     precise = _expand(precise, Expansions(wide, dialect.native))
     main = _expand(rewrite(main, _drop_marks), Expansions(FORMATS[bits], dialect.native))
+    main = main if program.has_rows else rewrite(main, _skippable)
     return Stages(tuple(precise), variables(precise), tuple(main))
 
 
@@ -63,6 +67,15 @@ def _drop_marks(node: Node) -> Node:
         x, value = node.args
         return value if _passes_nan(value, x) else select(x == x, value, x)
     return node
+
+
+def _skippable(node: Node) -> Node:
+    """Let kernels skip a long branch that the parameters alone choose, as they tend to agree."""
+    if node.op != "select" or 0 in node.args[0].free or 0 not in node.args[1].free:
+        return node
+    test, yes, no = node.args
+    is_long = len(ordered([yes], skip=set(ordered([no])))) > _LONG_BRANCH
+    return rarely(test, yes, no) if is_long else node
 
 
 def _passes_nan(root: Node, source: Node) -> bool:

@@ -57,7 +57,7 @@ def thread_limit() -> int:
 
 
 SERIAL = pack(*Team(start=0, threads=1, grain=1, chunks=1))
-OWN_GRAIN = 300_000  # waking a thread takes some microseconds
+OWN_GRAIN = 250_000  # waking a thread takes some microseconds
 
 
 def team_for(cost: int) -> bytes:
