@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import ogive as og
 import ogive.torch as ogt
 from ogive.targets.geometry import Layout, NeedsCopy
-from tests.integration.torch_subjects import loss
+from tests.integration.torch_subjects import loss, step
 
 
 def channels(f):
@@ -95,3 +95,38 @@ def test_reshaping_strides_agrees_with_numpy():
             with pytest.raises(NeedsCopy):
                 layout.reshape(expected.shape)
     assert 30 < refused < 270
+
+
+def images_network():
+    torch.manual_seed(0)
+    return torch.nn.Sequential(
+        ogt.UnitConv2d(3, 8, 3, centre=True),
+        ogt.Normalized("silu", 8, bias_init=torch.nn.init.normal_),
+        ogt.Activation("apl", 8),
+        ogt.Gated("prelu", 4),
+        ogt.Maxout(2),
+    )
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda model, x: torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager"),
+        lambda model, x: torch.jit.trace(model, x[:1], check_trace=False),
+        lambda model, x: torch.fx.symbolic_trace(model),
+        lambda model, x: lambda x: torch.vmap(model)(x[:, None])[:, 0],
+    ],
+    ids=["compile", "trace", "fx", "vmap"],
+)
+def test_tracers_see_real_views(transform):
+    model, x = images_network(), torch.randn(2, 3, 6, 5)
+    assert_close(
+        step(transform(model, x), x, model.parameters()), step(model, x), atol=1e-4, rtol=1e-4
+    )
+
+
+def test_a_batch_of_cotangents():
+    model, x = images_network(), torch.randn(1, 3, 4, 4)
+    jacobian = torch.autograd.functional.jacobian
+    assert_close(jacobian(model, x, vectorize=True), jacobian(model, x))
