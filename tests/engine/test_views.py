@@ -64,11 +64,6 @@ def test_values_and_two_derivatives(ours, theirs, layout):
     assert_close(results(ours), results(theirs))
 
 
-def test_autograd_records_one_node_for_a_layer_on_images():
-    y = ogt.BiasSELUNorm(3)(torch.ones(2, 3, 4, 4))
-    assert [type(f).__name__ for f, _ in y.grad_fn.next_functions if f] == ["AccumulateGrad"] * 2
-
-
 def test_a_saved_input_may_come_back_in_another_layout():
     x = torch.randn(3, 6, 5, 4, requires_grad=True)
     with torch.autograd.graph.saved_tensors_hooks(LAYOUTS["sliced"], lambda x: x):

@@ -64,10 +64,16 @@ def test_compiles_to_one_graph(x):
 
 
 @pytest.mark.parametrize(
-    "layer", [ot.BiasSELUNorm(3, axis=-1), ot.Activation("isru", 3, axis=-1, learn=True)]
+    "layer",
+    [
+        ot.BiasSELUNorm(3, axis=-1),
+        ot.BiasSELUNorm(4),
+        ot.Activation("isru", 3, axis=-1, learn=True),
+    ],
 )
 def test_a_call_is_one_autograd_node(layer, x):
-    inputs = [node for node, _ in layer(x.requires_grad_()).grad_fn.next_functions if node]
+    y = layer(x.requires_grad_())  # held, as torch 2.11 frees the node with it
+    inputs = [node for node, _ in y.grad_fn.next_functions if node]
     assert {id(node.variable) for node in inputs} == set(map(id, [x, *layer.parameters()]))
 
 
