@@ -78,14 +78,15 @@ def _row_terms(value: Node, steps: Steps, result: Node) -> Iterator[Node]:
         a, b = (factor if factor.free & inputs else _finite(factor) for factor in factors)
         return a * b
 
-    seeds = {wrt: _finite(step) for wrt, step in steps.items()}
+    # Put in afterwards, or the derivative rules would move the guard outside the products.
+    guarded = {step: _finite(step) for step in steps.values()}
     along: Node | None = value
     for order in (1, 2):
         if (
             along is not None
-            and (along := push_forward([along], seeds, through_rows=True)[0]) is not None
+            and (along := push_forward([along], steps, through_rows=True)[0]) is not None
         ):
-            yield rewrite([along], tame)[0] / order
+            yield rewrite([along], tame, guarded)[0] / order
     slope, step = derivative(value, var(0)), steps[var(0)]
     passes = ~ops.is_finite(step) & (slope * step == result)  # as maxout passes on an infinity
     yield select(passes, slope, 0) * select(passes, step, 0)
