@@ -13,6 +13,7 @@ from ogive.targets.geometry import ITEM_SIZES
 # Elements up to this far apart are read as whole vectors and picked out, which beats gathering.
 LARGEST_STEP = 4
 STRIDED = -1
+_CACHE_LINE = 64
 
 _STORED = {
     "float16": ir.HalfType(),
@@ -71,11 +72,10 @@ class Array:
     def store(self, value: Value, spot: Spot) -> None:
         self.store_stored(self._encode(value), spot)
 
-    def prefetch(self, spot: Spot) -> None:
-        """Ask the cache for this place, which may lie outside the array."""
-        self.lanes.call(
-            "llvm.prefetch.p0", ir.VoidType(), self.pointer(spot), *map(INT32, (0, 3, 1))
-        )
+    def prefetch(self, spot: Spot, ahead: int = 0) -> None:
+        """Ask the cache for this place, or some bytes on. It may lie outside the array."""
+        pointer = self.builder.gep(self.pointer(spot), [INT64(ahead)], source_etype=BYTE)
+        self.lanes.call("llvm.prefetch.p0", ir.VoidType(), pointer, *map(INT32, (0, 3, 1)))
 
     def load_stored(self, spot: Spot) -> Value:
         lanes, builder = self.lanes, self.builder
@@ -125,6 +125,9 @@ class Array:
         if self.strand is None:
             mask = builder.and_(mask, self._own_lanes())
         if self.step != STRIDED:
+            # Zen 5's prefetcher does not follow masked accesses, which makes memory 3 times as slow.
+            for line in range(0, vector.count * ITEM_SIZES[self.dtype], _CACHE_LINE):
+                self.prefetch(spot, line + 2 * _CACHE_LINE)
             return [f"llvm.masked.{dense}.{mangle(vector)}.p0", self.pointer(spot), INT32(1), mask]
         offsets = builder.mul(lanes.splat(self.column_stride), lanes.indices(INT64))
         addresses = builder.add(lanes.splat(builder.ptrtoint(self.pointer(spot), INT64)), offsets)
