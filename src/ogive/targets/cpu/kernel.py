@@ -7,9 +7,10 @@ stride for each input and output, in bytes. The vector's lanes always lie along 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from itertools import chain
 
 from llvmlite import ir
 
@@ -71,30 +72,42 @@ def source(kernel: Kernel) -> str:
     builder = ir.IRBuilder(start)
     table, rows, columns = function.args
 
-    def emit(registers: int, start: Value, stop: Value, *, ragged: bool = True) -> None:
+    def strip(registers: int, start: Value, stop: Value, *, ragged: bool = True) -> _Strip:
         lanes = Lanes(builder, kernel.bits, registers * jit.VECTOR_BITS // kernel.bits)
-        with builder.if_then(builder.icmp_signed("<", start, stop)):
-            tile = _Tile(kernel, lanes, table, rows, (start, stop), ragged=ragged)
-            getattr(tile, kernel.mode.name.lower())()
+        return _Strip(kernel, lanes, table, rows, (start, stop), ragged=ragged)
 
     # Several registers a value give the processor independent chains of operations to overlap.
     nodes = ordered(kernel.outputs)
     if kernel.mode is not Mode.ELEMENTWISE:
-        emit(1, INT64(0), columns)
+        getattr(strip(1, INT64(0), columns), kernel.mode.name.lower())()
     elif len(nodes) > _LARGE_GRAPH or any(node.op in REDUCTIONS for node in nodes):
-        emit(2, INT64(0), columns)
+        _elementwise(builder, rows, [strip(2, INT64(0), columns)])
     else:
         is_woven = any(operand.strand for operand in kernel.operands)  # wide enough as it is
         registers = 1 if is_woven else 4 if jit.VECTOR_BITS == 512 else 2
         whole = builder.and_(columns, INT64(-registers * jit.VECTOR_BITS // kernel.bits))
-        emit(registers, INT64(0), whole, ragged=False)
-        emit(1, whole, columns)
+        strips = [strip(registers, INT64(0), whole, ragged=False), strip(1, whole, columns)]
+        _elementwise(builder, rows, strips)
     builder.ret_void()
     return str(module)
 
 
-class _Tile:
-    """The loops over some of the columns. Unless `ragged`, those fill whole vectors."""
+def _elementwise(builder: ir.IRBuilder, rows: Value, strips: Sequence[_Strip]) -> None:
+    """Each row through all the strips, so that memory is read in order."""
+    sums = [
+        [(node, _ColumnSums(strip, a)) for node, a in strip.outputs if a.summed and a.step]
+        for strip in strips
+    ]
+    with count_to(builder, rows) as row:
+        for strip, by_column in zip(strips, sums, strict=True):
+            with builder.if_then(builder.icmp_signed("<", strip.start, strip.stop)):
+                strip.elementwise(row, by_column)
+    for _, each in chain(*sums):
+        each.flush()
+
+
+class _Strip:
+    """The loops over some of a tile's columns. Unless `ragged`, those fill whole vectors."""
 
     def __init__(
         self,
@@ -115,39 +128,31 @@ class _Tile:
         self.inputs = {var(index): array for index, array in zip(used, self.arrays, strict=False)}
         self.outputs = list(zip(kernel.outputs, self.arrays[len(used) :], strict=True))
 
-    def elementwise(self) -> None:
-        lanes = self.lanes
-        stored = [(node, array) for node, array in self.outputs if not array.summed]
-        summed = [(node, array) for node, array in self.outputs if array.summed]
-        by_column = [(n, _ColumnSums(self, array)) for n, array in summed if array.step]
+    def elementwise(self, row: Value, by_column: Sequence[tuple[Node, _ColumnSums]]) -> None:
+        start = Spot(row, INT64(0))
         tables = Pass(frozenset(["table"]), self._through_tables, INT64(ROW_LENGTH))
-        with count_to(self.builder, self.rows) as row:
-            start = Spot(row, INT64(0))
-            outside = VectorEvaluator(lanes, tables, start)
-            still = {
-                node: array.load(start) for node, array in self.inputs.items() if not array.step
-            }
-            outside.known.update(still)
-            fixed = frozenset(node.payload for node in still)
-            outside.prepare(frontier(self.kernel.outputs, lambda node: node.free <= fixed))
-            by_row = [(n, _RowSum(lanes, array)) for n, array in summed if not array.step]
+        outside = VectorEvaluator(self.lanes, tables, start)
+        still = {node: array.load(start) for node, array in self.inputs.items() if not array.step}
+        outside.known.update(still)
+        fixed = frozenset(node.payload for node in still)
+        outside.prepare(frontier(self.kernel.outputs, lambda node: node.free <= fixed))
+        by_row = [(n, _RowSum(self.lanes, a)) for n, a in self.outputs if a.summed and not a.step]
 
-            def visit(spot: Spot) -> None:
-                inside = outside.scope({n: a.load(spot) for n, a in self.inputs.items() if a.step})
-                inside.mask = spot.mask
-                inside.values(self.kernel.outputs)
-                for node, array in stored:
+        def visit(spot: Spot) -> None:
+            inside = outside.scope({n: a.load(spot) for n, a in self.inputs.items() if a.step})
+            inside.mask = spot.mask
+            inside.values(self.kernel.outputs)
+            for node, array in self.outputs:
+                if not array.summed:
                     array.store(inside.known[node], spot)
-                for node, sums in by_column:
-                    sums.add(inside.known[node], spot)
-                for node, total in by_row:
-                    total.add(inside.known[node], spot)
+            for node, sums in by_column:
+                sums.add(inside.known[node], spot)
+            for node, total in by_row:
+                total.add(inside.known[node], spot)
 
-            self.each_vector(row, visit)
-            for _, total in by_row:
-                total.flush(start)
-        for _, sums in by_column:
-            sums.flush()
+        self.each_vector(row, visit)
+        for _, total in by_row:
+            total.flush(start)
 
     def along(self) -> None:
         builder, lanes = self.builder, self.lanes
@@ -241,21 +246,21 @@ class _RowSum:
 class _ColumnSums:
     """Sums over a tile's rows: on the stack in working precision, then into the float64 totals."""
 
-    def __init__(self, tile: _Tile, totals: Array) -> None:
-        self.tile, self.builder, self.totals = tile, tile.builder, totals
-        self.element = FLOATS[tile.kernel.bits]
+    def __init__(self, strip: _Strip, totals: Array) -> None:
+        self.strip, self.builder, self.totals = strip, strip.builder, totals
+        self.element = FLOATS[strip.kernel.bits]
         self.buffer = on_stack(self.builder, self.element, MAX_SUMMED_COLUMNS)
-        with count_to(self.builder, tile.stop, tile.lanes.count, tile.start) as column:
-            self._store(tile.lanes.constant(0), column)
+        with count_to(self.builder, strip.stop, strip.lanes.count, strip.start) as column:
+            self._store(strip.lanes.constant(0), column)
 
     def add(self, value: Value, spot: Spot) -> None:
-        self._store(self.tile.lanes.operation("add", self._load(spot.column), value), spot.column)
+        self._store(self.strip.lanes.operation("add", self._load(spot.column), value), spot.column)
 
     def flush(self) -> None:
-        self.tile.each_vector(INT64(0), lambda at: _add_to(self.totals, self._load(at.column), at))
+        self.strip.each_vector(INT64(0), lambda at: _add_to(self.totals, self._load(at.column), at))
 
     def _load(self, column: Value) -> Value:
-        return self.builder.load(self._pointer(column), typ=self.tile.lanes.floats, align=1)
+        return self.builder.load(self._pointer(column), typ=self.strip.lanes.floats, align=1)
 
     def _store(self, value: Value, column: Value) -> None:
         self.builder.store(value, self._pointer(column), align=1)

@@ -125,7 +125,7 @@ class Array:
         if self.strand is None:
             mask = builder.and_(mask, self._own_lanes())
         if self.step != STRIDED:
-            # Zen 5's prefetcher does not follow masked accesses, which makes memory 3 times as slow.
+            # Zen 5 does not prefetch for masked accesses, which makes memory three times as slow.
             for line in range(0, vector.count * ITEM_SIZES[self.dtype], _CACHE_LINE):
                 self.prefetch(spot, line + 2 * _CACHE_LINE)
             return [f"llvm.masked.{dense}.{mangle(vector)}.p0", self.pointer(spot), INT32(1), mask]
