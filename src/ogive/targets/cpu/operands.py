@@ -81,6 +81,8 @@ class Array:
         lanes, builder = self.lanes, self.builder
         if self.step == 0:
             return lanes.splat(builder.load(self.pointer(spot), typ=self.element, align=1))
+        if self.step == STRIDED and spot.mask is None:
+            return self._one_by_one(spot)
         step = max(self.step, 1)
         vector = ir.VectorType(self.element, lanes.count * step)
         if self._is_dense(spot):
@@ -105,6 +107,16 @@ class Array:
         else:
             name, *where = self._masked("store", "scatter", value.type, spot)
             self.lanes.call(name, ir.VoidType(), value, *where)
+
+    def _one_by_one(self, spot: Spot) -> Value:
+        """Plain loads, which the processor prefetches for, unlike a gather."""
+        builder, pointer = self.builder, self.pointer(spot)
+        value = self.lanes.vector(self.element)(ir.Undefined)
+        for lane in range(self.lanes.count):
+            element = builder.load(pointer, typ=self.element, align=1)
+            value = builder.insert_element(value, element, INT32(lane))
+            pointer = builder.gep(pointer, [self.column_stride], source_etype=BYTE)
+        return value
 
     def _is_dense(self, spot: Spot) -> bool:
         return spot.mask is None and (self.step == 1 or self.strand is not None)
