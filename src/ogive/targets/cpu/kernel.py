@@ -35,6 +35,7 @@ from ogive.targets.cpu.lanes import (
 from ogive.targets.cpu.operands import Array, Operand, Spot
 
 MAX_SUMMED_COLUMNS = 512
+_LIGHT_GRAPH = 24
 _LARGE_GRAPH = 400  # a second copy would cost more to compile than it saves
 _ROW_LEAVES = frozenset(["var", "position"])
 
@@ -83,8 +84,9 @@ def source(kernel: Kernel) -> str:
     elif len(nodes) > _LARGE_GRAPH or any(node.op in REDUCTIONS for node in nodes):
         _elementwise(builder, rows, [strip(2, INT64(0), columns)])
     else:
-        is_woven = any(operand.strand for operand in kernel.operands)  # wide enough as it is
-        registers = 1 if is_woven else 4 if jit.VECTOR_BITS == 512 else 2
+        # A light graph waits for memory, which is quickest in order. Strands are wide as it is.
+        is_light = len(nodes) <= _LIGHT_GRAPH or any(operand.strand for operand in kernel.operands)
+        registers = 1 if is_light else 4 if jit.VECTOR_BITS == 512 else 2
         whole = builder.and_(columns, INT64(-registers * jit.VECTOR_BITS // kernel.bits))
         strips = [strip(registers, INT64(0), whole, ragged=False), strip(1, whole, columns)]
         _elementwise(builder, rows, strips)
