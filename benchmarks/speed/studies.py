@@ -172,7 +172,8 @@ def training(options):
     from benchmarks.training.step_time import OUR_ACTIVATIONS, SETTINGS, step_times
 
     for title, architecture, sizes, batch in SETTINGS if options.full else SETTINGS[1:4:2]:
-        theirs, *ours = step_times(architecture, sizes, batch, turns=11 if options.full else 3)
+        times = step_times(architecture, sizes, batch, seconds=10 if options.full else 1)
+        theirs, *ours = (step for step, _ in times)
         yield {"network": title, "batch": batch, "BatchNorm, ms": round(theirs, 2)} | {
             f"speed-up with {f}": round(theirs / each, 2)
             for f, each in zip(OUR_ACTIVATIONS, ours, strict=True)

@@ -68,6 +68,7 @@ def source(kernel: Kernel) -> str:
     signature = ir.FunctionType(ir.VoidType(), [POINTER, INT64, INT64])
     function = ir.Function(module, signature, "kernel")
     function.attributes.add("nounwind")
+    function.attributes.alignstack = 64  # or spilled vectors straddle cache lines, and even pages
     entry, start = function.append_basic_block(), function.append_basic_block()
     ir.IRBuilder(entry).branch(start)
     builder = ir.IRBuilder(start)
