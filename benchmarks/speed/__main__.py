@@ -40,9 +40,6 @@ def parse(arguments):
     add("--no-compiled-peers", action="store_false", dest="compiled_peers")
     add("--seconds", type=float, default=0.12, help="the least time to spend on a case")
     add(
-        "--turn", type=float, default=timing.TURN, help="a rival's seconds in a row; 0 for one call"
-    )
-    add(
         "--warm", type=int, metavar="PROCESSES", help="first fill the compilers' caches in parallel"
     )
     add("--json", type=Path, help="write every row here, as the run goes")
@@ -86,7 +83,7 @@ def main(arguments=None):
         heading = f"\n## {suite}\n\n"
         for case in members:
             try:
-                rows = measure(case, options.seconds, options.turn)
+                rows = measure(case, options.seconds)
             except DisagreementError as error:
                 results["disagreements"].append(str(error))
                 continue

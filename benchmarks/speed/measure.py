@@ -46,7 +46,7 @@ def check(case, contest):
     return size
 
 
-def measure(case, seconds, turn=timing.TURN):
+def measure(case, seconds):
     """A row for each of the case's interfaces and clocks."""
     timing.settle_allocator()
     contest = build(case)
@@ -63,7 +63,7 @@ def measure(case, seconds, turn=timing.TURN):
         if case.device == "cpu":
             timing.settle_pages(4 * one)
             timing.settle_threads()
-        times = timing.interleave(calls | {"copy": contest.copy}, clock, seconds, turn)
+        times = timing.interleave(calls | {"copy": contest.copy}, clock, seconds)
         peers = {name: times[name] for name in contest.peers}
         best = min(peers, key=peers.get)
         rows += [

@@ -52,18 +52,18 @@ def wall_clock(call, repeats):
     return (time.perf_counter() - started) / repeats
 
 
-def _repeats(call, clock, turn):
+def _repeats(call, clock):
     """How many calls fill a turn. A cold or disturbed call must not decide it: with fewer repeats
     than its rivals, a call would bear more of each turn's cold start."""
     times = [clock(call, 1)]
-    while len(times) < turn / min(times):
+    while len(times) < TURN / min(times):
         times.append(clock(call, 1))
     return len(times)
 
 
-def interleave(calls, clock, seconds, turn=TURN):
+def interleave(calls, clock, seconds):
     """The median seconds of each call, from `MIN_TURNS` turns or as many as fit in `seconds`."""
-    repeats = {name: _repeats(call, clock, turn) for name, call in calls.items()}
+    repeats = {name: _repeats(call, clock) for name, call in calls.items()}
     times = {name: [] for name in calls}
     order, deadline, turns = list(calls), time.perf_counter() + seconds, 0
     shuffle = np.random.default_rng(0).shuffle
