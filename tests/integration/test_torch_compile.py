@@ -101,3 +101,14 @@ def test_checkpointing_and_autocast_inside_compile(counter):
 
     compiled = torch.compile(f, fullgraph=True, backend=counter)
     assert_close(step(compiled, x, model.parameters()), step(f, x, model.parameters()))
+
+
+def test_a_compiled_cheap_function_saves_no_masks():
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda x: og.relu6(x), fullgraph=True, backend="aot_eager_decomp_partition"
+    )
+    x, saved = tensors(dtype=torch.float64)[0], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        compiled(x)
+    assert [each.data_ptr() for each in saved] == [x.data_ptr()]

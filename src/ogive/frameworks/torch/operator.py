@@ -33,11 +33,11 @@ def run(program: Program, values: Sequence[Any], inferring: bool) -> Sequence[Te
 
 
 def _is_better_inline(program: Program, values: Sequence[Any]) -> bool:
-    sizes = [value.numel() for value in values if type(value) is not float]
-    if not program.is_cheap or not all(type(size) is int for size in sizes):
+    # Given a backward pass, the compiler would save its masks, which is several times as slow.
+    if not program.is_cheap or max(program.like) >= 0:
         return False
-    sums = any(like >= 0 and values[like].numel() < max(sizes) for like in program.like)
-    return not sums and max(sizes) < _LARGEST_INLINE
+    sizes = [value.numel() for value in values if type(value) is not float]
+    return all(type(size) is int and size < _LARGEST_INLINE for size in sizes)
 
 
 def _merge(values: list[Any], numbers: list[float], places: list[int]) -> list[Any]:
