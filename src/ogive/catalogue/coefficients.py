@@ -10,7 +10,7 @@ from ogive import math
 from ogive.formulas import Real, activation
 from ogive.graph.derivatives import derivative
 from ogive.graph.node import TraceError, flag, number
-from ogive.graph.ops import damp, rarely, stop_gradient, vanish
+from ogive.graph.ops import damp, horner, rarely, stop_gradient, vanish
 
 _FAR = 5  # beyond it, the plain quotient's derivative can cancel
 
@@ -28,13 +28,6 @@ def apl(x: Real, a: Real = (0.0, 0.0), b: Real = (-1.0, 1.0)) -> Real:
     hinges = (math.where(x < at, damp(at - x, slope), 0) for slope, at in zip(a, b, strict=True))
     far_left = damp(-x, sum(a)) + sum(slope * at for slope, at in zip(a, b, strict=True))
     return rarely(x < -1e30, far_left, math.max(x, 0) + sum(hinges))
-
-
-def _horner(x: Real, coefficients: Sequence[Real]) -> Real:
-    result = coefficients[-1] if coefficients else 0
-    for coefficient in reversed(coefficients[:-1]):
-        result = result * x + coefficient
-    return result
 
 
 def _dominant_power(y: Real, q: Sequence[Real]) -> list[Real]:
@@ -80,7 +73,7 @@ def _rational_far_out(x: Real, p: Sequence[Real], q: Sequence[Real]) -> Real:
 
 
 def _rational_near(x: Real, p: Sequence[Real], q: Sequence[Real]) -> Real:
-    return _horner(x, p) / (1 + abs(x) * abs(_horner(x, q)))
+    return horner(x, p) / (1 + abs(x) * abs(horner(x, q)))
 
 
 def _rational_slope(x: Real, p: Sequence[Real], q: Sequence[Real]) -> Real:

@@ -6,7 +6,7 @@ import operator
 
 from ogive import frameworks
 from ogive.formulas import Real
-from ogive.formulas.rows import along, checked_axis, row_family
+from ogive.formulas.rows import along, axes_behind, row_family
 from ogive.frameworks.views import ONE_MORE_AXIS, View
 from ogive.graph import ops
 from ogive.graph.node import INF, Node, make, select
@@ -39,7 +39,7 @@ def maxout(x: Real, pieces: int | None = None, axis: int = -1) -> Real:
     Goodfellow et al. 2013, Maxout Networks.
     """
     x = frameworks.asarray(x)
-    depth = x.ndim - 1 - checked_axis(axis, x.ndim)
+    depth = axes_behind(axis, x.ndim)
     length = x.shape[axis]
     if pieces is None:
         if length == 0:

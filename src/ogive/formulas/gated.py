@@ -8,7 +8,7 @@ from ogive import frameworks
 from ogive.formulas import parameters
 from ogive.formulas.formula import Formula, Real
 from ogive.formulas.parameters import Variant
-from ogive.formulas.rows import checked_axis
+from ogive.formulas.rows import axes_behind
 from ogive.frameworks.views import ONE_MORE_AXIS, View
 from ogive.graph import ops
 from ogive.graph.node import select, var
@@ -66,8 +66,8 @@ class GatedUnit:
     ) -> Real:
         adapter = frameworks.adapter_for((x,))
         x = adapter.asarray(x)
-        axis = checked_axis(axis, x.ndim)
-        length, after = x.shape[axis], x.ndim - 1 - axis
+        after = axes_behind(axis, x.ndim)
+        axis, length = axis % x.ndim, x.shape[axis]
         half = length // 2
         if length % 2:
             raise ValueError(

@@ -27,16 +27,17 @@ def row_family(name: str, body: Callable[..., Node], like: int = FULL) -> Family
     return Family(f"rows:{name}", build)
 
 
-def checked_axis(axis: int, ndim: int) -> int:
+def axes_behind(axis: int, ndim: int) -> int:
+    """How many axes follow `axis`, which must exist."""
     if not -ndim <= operator.index(axis) < ndim:
         raise AxisError(axis, ndim)
-    return axis % ndim
+    return ndim - 1 - axis % ndim
 
 
 def along(family: Family, x: Real, axis: int, *numbers: float, where: Real = None) -> Real:
     """Run a row program along `axis`. `where` becomes its last input."""
     x = frameworks.asarray(x)
-    depth = x.ndim - 1 - checked_axis(axis, x.ndim)
+    depth = axes_behind(axis, x.ndim)
     values = (x, *numbers) if where is None else (x, *numbers, _mask(where, x))
     if not depth:
         return frameworks.call(family, (len(values), 0), values)[0]

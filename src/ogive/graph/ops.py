@@ -92,6 +92,14 @@ def rarely(test: Node, if_true: Operand, if_false: Operand) -> Node:
     return make("select", test, number(if_true), number(if_false), payload="rare")
 
 
+def horner(x: Node, coefficients: Sequence[Operand]) -> Node:
+    """Σ cₙ xⁿ, with all its terms."""
+    result = number(coefficients[-1] if coefficients else 0)
+    for coefficient in reversed(coefficients[:-1]):
+        result = result * x + coefficient
+    return result
+
+
 def series(x: Node, coefficients: Iterable[float], low: float, high: float) -> Node:
     """Σ cₙ xⁿ for x in [low, high]. Each precision keeps the degree that it needs."""
     return make("series", x, payload=(tuple(map(float, coefficients)), low, high))

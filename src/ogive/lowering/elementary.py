@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from ogive.graph import ops
 from ogive.graph.kinks import is_never_negative
-from ogive.graph.node import INF, NAN, Node, Operand, apply, const, make, select
+from ogive.graph.node import INF, NAN, Node, Operand, apply, make, select
 from ogive.lowering import polynomials
 
 
@@ -129,7 +129,7 @@ class Expansions:
         if self.format is FORMATS[32]:
             x = ops.minimum(14.5, x)  # it is only ever multiplied by exp(−x²/2), which is 0 there
             v = x / (x + 3.875)
-            rest = _horner(v, polynomials.SCALED_TAIL_32)
+            rest = ops.horner(v, polynomials.SCALED_TAIL_32)
             return rest - v * rest
         weight = 1 / (x + 4)
         return weight * self._polynomial(1 - 4 * weight, polynomials.SCALED_TAIL, 0, 1, ulps=2)
@@ -167,7 +167,7 @@ class Expansions:
         self, x: Node, coefficients: Sequence[float], low: float, high: float, *, ulps: float
     ) -> Node:
         tolerance = ulps * self.format.eps
-        return _horner(x, polynomials.economize(tuple(coefficients), low, high, tolerance))
+        return ops.horner(x, polynomials.economize(tuple(coefficients), low, high, tolerance))
 
     def _small_expm1(self, x: Node, radius: float) -> Node:
         rest = self._polynomial(x, polynomials.EXPM1_REST, -radius, radius, ulps=2.5)
@@ -206,14 +206,6 @@ class Expansions:
     def _unless_huge(self, function: str, x: Node, value: Node) -> Node:
         """`value`, patched from the C library in the rare vectors that hold a huge angle."""
         return ops.rarely(abs(x) > self.format.reducible, make(f"libm_{function}", x), value)
-
-
-def _horner(x: Node, coefficients: Sequence[float]) -> Node:
-    *lower, top = coefficients
-    result = const(top)
-    for coefficient in reversed(lower):
-        result = result * x + coefficient
-    return result
 
 
 def _round(x: Node) -> Node:

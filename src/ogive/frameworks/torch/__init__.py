@@ -50,8 +50,7 @@ def call(family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[T
         import ogive.frameworks.torch.dynamo as dynamo
 
         return dynamo.in_graph(family.key, variant, *values)
-    program = family.program(variant)
-    return autograd.apply_directly(program, values) or _run_generally(program, values)
+    return run(family.program(variant), values)
 
 
 def call_directly(
@@ -63,10 +62,8 @@ def call_directly(
 
 
 def run(program: Program, values: Sequence[Any]) -> Sequence[Any]:
-    return autograd.apply_directly(program, values) or _run_generally(program, values)
-
-
-def _run_generally(program: Program, values: Sequence[Any]) -> Sequence[Any]:
+    if results := autograd.apply_directly(program, values):
+        return results
     if any(isinstance(value, Proxy) for value in values):
         return fx.record(program, values)
     return autograd.apply(program, _convert(values))

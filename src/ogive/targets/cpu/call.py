@@ -77,8 +77,7 @@ class Call:
             for (i, span), content in zip(self._spans, contents, strict=True):
                 if span:  # read the copy, in case another thread is changing the original
                     arguments[i] = runtime.address_of(content)
-        if self._runner(code, plan.pack(*arguments, ctypes.addressof(block)), team):
-            raise _out_of_memory()
+        self._run_with_block(plan, code, arguments, block, team)
         if code is plan.code:
             _memory.add(key, block, plan.block_bytes + sum(span for _, span in self._spans))
 
@@ -88,8 +87,7 @@ class Call:
         if plan is None:
             plan = self._keeping_plans[vjp] = _RememberingPlan(self._program, self.plan.inputs, vjp)
         block = plan.new_block()
-        if self._runner(plan.code, plan.pack(*arguments, ctypes.addressof(block)), team):
-            raise _out_of_memory()
+        self._run_with_block(plan, plan.code, arguments, block, team)
         return Kept(vjp, plan.block_layout, block)
 
     def run_on_kept(self, arguments: list[Any], team: bytes, kept: Kept) -> None:
@@ -97,9 +95,13 @@ class Call:
         plan = self._remembering_plan
         if kept.vjp is not self._program or kept.layout != plan.block_layout:
             self.run(arguments, team)
-        elif self._runner(
-            plan.code_after_precise, plan.pack(*arguments, ctypes.addressof(kept.block)), team
-        ):
+        else:
+            self._run_with_block(plan, plan.code_after_precise, arguments, kept.block, team)
+
+    def _run_with_block(
+        self, plan: Plan, code: bytes, arguments: list[Any], block: Any, team: bytes
+    ) -> None:
+        if self._runner(code, plan.pack(*arguments, ctypes.addressof(block)), team):
             raise _out_of_memory()
 
     @functools.cached_property
