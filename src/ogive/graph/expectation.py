@@ -17,8 +17,9 @@ from itertools import chain
 from typing import NamedTuple
 
 from ogive.graph import ops
+from ogive.graph.calls import inline_calls
 from ogive.graph.derivatives import Z
-from ogive.graph.kinks import bends, inline_calls, split_at_kinks, turning_switches, without_guards
+from ogive.graph.kinks import bends, split_at_kinks, turning_switches, without_guards
 from ogive.graph.node import ONE, ZERO, Node, const, hole, make, select
 from ogive.graph.walk import ordered, rewrite
 

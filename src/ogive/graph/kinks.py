@@ -6,27 +6,16 @@ import functools
 from collections.abc import Callable, Sequence
 
 from ogive.graph import ops
+from ogive.graph.calls import inline_calls
 from ogive.graph.derivatives import derivative
 from ogive.graph.node import NAN, ZERO, Node, flag, is_rare, make, select
-from ogive.graph.walk import frontier, ordered, rewrite, substitute
+from ogive.graph.walk import frontier, ordered, rewrite
 
 MAX_KINKS = 64
 _CURVED = frozenset(
     {"exp", "expm1", "log", "log1p", "sqrt", "tanh", "atan", "erf", "erfc", "ndtr"}
     | {"sigmoid", "softplus", "bell", "div", "pow"}
 )
-
-
-def inline_calls(roots: Sequence[Node], *, keep_smooth: bool = False) -> list[Node]:
-    """The graphs without their declared derivatives."""
-
-    def rule(node: Node) -> Node:
-        if node.op != "call" or (keep_smooth and node.payload.smooth):
-            return node
-        (value,) = inline_calls([node.payload.value], keep_smooth=keep_smooth)
-        return substitute(value, node.args)
-
-    return rewrite(roots, rule)
 
 
 def without_guards(roots: Sequence[Node]) -> list[Node]:
@@ -124,16 +113,6 @@ def bends(root: Node, wrt: Node) -> dict[Node, Node]:
     return widths
 
 
-def is_never_negative(node: Node) -> bool:
-    if node.op == "mul" and node.args[0] is node.args[1]:
-        return True
-    if node.op in ("add", "mul", "div"):
-        return all(map(is_never_negative, node.args))
-    if node.op == "const":
-        return bool(node.payload >= 0)
-    return node.op in ("abs", "exp", "sqrt", "sigmoid", "softplus", "ndtr")
-
-
 def undefined(root: Node) -> Node:
     """The condition under which the branch taken leaves a function's domain. Overflow is not."""
     (root,) = inline_calls([root])
@@ -146,7 +125,7 @@ def undefined(root: Node) -> Node:
         bad[node] = flag(node is NAN)
         for arg in () if node.op == "expect" else node.args:
             bad[node] |= bad[arg]
-        if node.op in ("sqrt", "log", "log1p") and not is_never_negative(node.args[0]):
+        if node.op in ("sqrt", "log", "log1p") and not node.args[0].is_never_negative:
             bad[node] |= node.args[0] < (-1 if node.op == "log1p" else 0)
         elif node.op == "pow":
             base, exponent = node.args

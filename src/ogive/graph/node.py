@@ -41,13 +41,14 @@ def _binary(op: str, *, swap: bool = False) -> Callable[[Node, Operand], Node]:
 class Node:
     """An immutable expression. `free` holds the variables and holes that it depends on."""
 
-    __slots__ = ("__weakref__", "args", "free", "op", "payload")
+    __slots__ = ("__weakref__", "args", "free", "is_never_negative", "op", "payload")
     __array_ufunc__ = None  # NumPy scalars defer to our operators
 
     op: str
     args: tuple[Node, ...]
     payload: Any
     free: frozenset[int | str]
+    is_never_negative: bool  # as far as its form shows
 
     __add__, __radd__ = _binary("add"), _binary("add", swap=True)
     __sub__, __rsub__ = _binary("sub"), _binary("sub", swap=True)
@@ -127,8 +128,19 @@ def make(op: str, *args: Node, payload: Any = None) -> Node:
             )
             if op in ("loop", "expect"):  # these bind the holes that their payload names
                 node.free = node.free.difference(payload.holes)
+            node.is_never_negative = _is_never_negative(op, args, payload)
             _nodes[key] = node
     return node
+
+
+def _is_never_negative(op: str, args: tuple[Node, ...], payload: Any) -> bool:
+    if op == "mul" and args[0] is args[1]:
+        return True
+    if op in ("add", "mul", "div"):
+        return all(arg.is_never_negative for arg in args)
+    if op == "const":
+        return bool(payload >= 0)
+    return op in ("abs", "exp", "sqrt", "sigmoid", "softplus", "ndtr")
 
 
 def apply(op: str, *args: Operand, payload: Any = None) -> Node:

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ogive.graph import ops
-from ogive.graph.kinks import is_never_negative
 from ogive.graph.node import INF, NAN, Node, Operand, apply, make, select
 from ogive.lowering import polynomials
 
@@ -237,5 +236,5 @@ def _with_sign(x: Node, size: Node) -> Node:
 
 def _at_most_zero(x: Node) -> bool:
     if x.op == "mul" and x.args[0].op == "const" and x.args[0].payload < 0:
-        return is_never_negative(x.args[1])
-    return x.op == "neg" and is_never_negative(x.args[0])
+        return x.args[1].is_never_negative
+    return x.op == "neg" and x.args[0].is_never_negative

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ogive.graph.kinks import inline_calls
+from ogive.graph.calls import inline_calls
 from ogive.graph.node import NAN, ZERO, Node, select, var
 from ogive.graph.ops import rarely
 from ogive.graph.program import Program
