@@ -52,7 +52,7 @@ def maxout(x: Real, pieces: int | None = None, axis: int = -1) -> Real:
         )
     else:
         view = View((length,), (length // pieces, pieces), depth, depth)
-    return frameworks.call_on_views(_MAXOUT, (1, depth), (x,), (view, ONE_MORE_AXIS))
+    return frameworks.call_on_views(_MAXOUT, (1, depth), (x,), (view, ONE_MORE_AXIS))[0]
 
 
 def k_sparse(x: Real, k: int, axis: int = -1) -> Real:

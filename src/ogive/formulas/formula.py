@@ -96,7 +96,7 @@ class Formula(Generic[P]):
         """A call whose parameters end with the channels, which in x have `after` axes behind."""
         variant, values = parameters.flatten(self.defaults, params)
         views = (SAME, *[View(inner=(1,) * after)] * len(values), SAME)
-        return frameworks.call_on_views(self._family, variant, (x, *values), views)
+        return frameworks.call_on_views(self._family, variant, (x, *values), views)[0]
 
     def derivative(self, wrt: str = "x") -> Formula[P]:
         """The derivative in x, in a parameter, or in one coefficient of a list, such as "p[2]"."""

@@ -82,7 +82,7 @@ class GatedUnit:
         # Rows of two, so that the gradient is written straight into one packed array.
         views = (View((length,), (2, half), after, after + 1), *[ONE_MORE_AXIS] * (len(values) + 1))
         values = [v if isinstance(v, int | float) else frameworks.asarray(v) for v in values]
-        return frameworks.call_on_views(self._packed, (*variant, after + 1), (x, *values), views)
+        return frameworks.call_on_views(self._packed, (*variant, after + 1), (x, *values), views)[0]
 
     def _separate_program(self, variant: Variant) -> Program:
         symbols, count = parameters.symbols(self.name, self.formula.defaults, variant, first=2)

@@ -42,7 +42,7 @@ def along(family: Family, x: Real, axis: int, *numbers: float, where: Real = Non
     if not depth:
         return frameworks.call(family, (len(values), 0), values)[0]
     views = (View(depth=depth),) * (len(values) + 1)
-    return frameworks.call_on_views(family, (len(values), depth), values, views)
+    return frameworks.call_on_views(family, (len(values), depth), values, views)[0]
 
 
 def _mask(where: Real, x: Any) -> Any:
@@ -80,4 +80,4 @@ def unit_weights(w: Real, *, outputs_first: bool, centre: bool) -> Real:
         return frameworks.call(family, (1, 0), (w,))[0]
     inputs = tuple(w.shape[1:] if outputs_first else w.shape[:-1])
     view = View(inputs, (math.prod(inputs),), depth, depth)
-    return frameworks.call_on_views(family, (1, depth), (w,), (view, view))
+    return frameworks.call_on_views(family, (1, depth), (w,), (view, view))[0]

@@ -30,15 +30,17 @@ def call(family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[A
     return adapter_for(values).call(family, variant, values)
 
 
-def call_on_views(family: Family, variant: Hashable, values: Sequence[Any], views: Views) -> Any:
-    """The result of a program that takes its arrays rearranged."""
+def call_on_views(
+    family: Family, variant: Hashable, values: Sequence[Any], views: Views
+) -> Sequence[Any]:
+    """The results of a program that takes its arrays rearranged."""
     adapter = adapter_for(values)
     if hasattr(adapter, "call_directly"):
         results = adapter.call_directly(family, variant, values, views)
         if results is not None:
-            return results[0]
-    (result,) = adapter.call(family, variant, inward(values, views, _moveaxis))
-    return outward(result, views[-1], _moveaxis)
+            return results
+    results = adapter.call(family, variant, inward(values, views, _moveaxis))
+    return [outward(y, views[i], _moveaxis) for i, y in enumerate(results, len(values))]
 
 
 def asarray(value: Any) -> Any:

@@ -22,8 +22,8 @@ class View(NamedTuple):
     depth: int = 0  # the number of axes behind the one that moves
 
 
-# One for each input, then one for the result. So they fit the program's vjp as well, whose last
-# input is the result's cotangent.
+# One for each input, then one for each result. So they fit the program's vjp as well, whose last
+# inputs are the results' cotangents.
 Views: TypeAlias = tuple[View, ...]
 
 SAME = View()

@@ -83,7 +83,9 @@ def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]
         program, values = program.vjp(wanted), values + cotangents
     elif given := [cotangent for cotangent in cotangents if cotangent is not None]:
         program = program.vjp(wanted, tuple(cotangent is not None for cotangent in cotangents))
-        values = (*values, *given)
+        values = (*values, *cotangents)
+        views = tuple(view for view, v in zip(views, values, strict=False) if v is not None)
+        values = (*values[: len(wanted)], *given)
     else:
         return (None,) * (2 + len(wanted))
     ready: Any = (

@@ -64,8 +64,9 @@ def _launch(program: Program, views: Views, *signature: Any) -> Launch | None:
         values = inward(values, views, Layout.moveaxis) if views else values
         launch = _plan(program, [v if isinstance(v, Layout) else NUMBER for v in values], device)
         if launch and views:
-            pairs = zip(launch.outputs, program.like, strict=True)
-            launch.allocate_as([outward(y, views[max(i, -1)], Layout.moveaxis) for y, i in pairs])
+            own = [views[k if i < 0 else i] for k, i in enumerate(program.like, program.inputs)]
+            pairs = zip(launch.outputs, own, strict=True)
+            launch.allocate_as([outward(y, view, Layout.moveaxis) for y, view in pairs])
     except NeedsCopy:
         return None
     return launch
