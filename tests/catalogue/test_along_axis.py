@@ -169,3 +169,153 @@ def test_selection_does_not_hide_nan(lib):
     x = np.float32([[1, NAN, 3], [1, 2, 3]])
     np.testing.assert_array_equal(lib.run(og.maxout, x), [NAN, 3])
     np.testing.assert_array_equal(lib.run(og.k_sparse, x, 2), [[0, NAN, 3], [0, 2, 3]])
+
+
+def keep_two(x, axis):
+    top = x.topk(min(2, x.shape[axis]), axis)
+    return torch.zeros_like(x).scatter(axis, top.indices, top.values)
+
+
+KIN = {name: (og.get(name), peer) for name, peer in PEERS.items()} | {
+    "k_sparse": (lambda x, axis: og.k_sparse(x, 2, axis), keep_two),
+    "maxout": (lambda x, axis: og.maxout(x, axis=axis), torch.amax),
+}
+kin = pytest.mark.parametrize("name", KIN)
+
+
+def over_axes(peer, x, axis):
+    """A function of one axis on rows that span several."""
+    axes = sorted(np.arange(x.ndim)[np.s_[:] if axis is None else list(axis)].tolist())
+    ends = list(range(x.ndim - len(axes), x.ndim))
+    moved = x.movedim(axes, ends)
+    y = peer(moved.reshape(*moved.shape[: x.ndim - len(axes)], -1), -1)
+    return y if peer is torch.amax else y.reshape(moved.shape).movedim(ends, axes)
+
+
+def assert_agrees(lib, ours, theirs, x, *others):
+    tensor = torch.tensor(x, requires_grad=True)
+    expected = theirs(tensor, *map(torch.tensor, others))
+    got = lib.run(ours, x, *others)
+    np.testing.assert_allclose(got, expected.detach().numpy(), atol=1e-13, strict=True)
+    if "autodiff" in lib.abilities:
+        weight = np.asarray(np.random.default_rng(1).normal(size=got.shape))
+        expected.backward(torch.tensor(weight))
+        got = lib.run(lib.grad(lambda x, w, *rest: ours(x, *rest) * w), x, weight, *others)
+        np.testing.assert_allclose(got, tensor.grad.numpy(), atol=1e-12, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "axis"),
+    [*((name, (3, -4)) for name in KIN), *(("softmax", axis) for axis in [(1, 2), None, [2], ()])],
+    ids=str,
+)
+def test_rows_span_any_axes(lib, name, axis):
+    ours, peer = KIN[name]
+    x = np.random.default_rng(0).normal(size=(3, 4, 2, 5))
+    assert_agrees(lib, lambda x: ours(x, axis), lambda x: over_axes(peer, x, axis), x)
+
+
+@pytest.mark.parametrize("shape", [(5,), (4, 1, 1), (3, 1, 1, 1), (3, 1, 2, 5), ()], ids=str)
+def test_a_mask_broadcasts_over_some_axes_of_a_row(lib, shape):
+    x = np.random.default_rng(0).normal(size=(3, 4, 2, 5))
+    mask = np.asarray(np.arange(np.prod(shape)).reshape(shape) % 3 != 1)
+
+    def theirs(x, mask):
+        return over_axes(torch.softmax, x.where(mask, -1e300), (0, 1, 3)) * mask
+
+    assert_agrees(lib, lambda x, mask: og.softmax(x, (1, 3, 0), mask), theirs, x, mask)
+
+
+def test_ties_go_to_the_first_entry_whatever_the_order_of_axes_and_memory():
+    for x in (np.ones((3, 4)), np.ones((4, 3)).T, torch.ones(4, 3).T):
+        for axis in (None, (1, 0)):
+            assert og.k_sparse(x, 2, axis).tolist() == [[1, 1, 0, 0], [0] * 4, [0] * 4]
+
+
+@kin
+@pytest.mark.parametrize("axis", [-1, 0, None])
+def test_a_0d_input_is_a_row_of_one(lib, name, axis):
+    ours, peer = KIN[name]
+    assert_agrees(lib, lambda x: ours(x, axis), lambda x: peer(x[None], 0).sum(), np.array(0.5))
+
+
+@kin
+@pytest.mark.every_path
+@pytest.mark.parametrize("axis", [1, None])
+def test_an_empty_axis(lib, name, axis):
+    f, x = KIN[name][0], np.ones((2, 0, 3), np.float32)
+    if name == "maxout":
+        with pytest.raises(ValueError, match="which is empty"):
+            lib.run(f, x, axis)
+        f = lambda x, axis: og.maxout(x, 2, 1)  # noqa: E731
+    np.testing.assert_array_equal(lib.run(f, x, axis), x, strict=True)
+    if "autodiff" in lib.abilities:
+        np.testing.assert_array_equal(lib.run(lib.grad(f), x, axis), x, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: og.softmax(x, (0, -2)), ValueError, "one axis twice"),
+        (lambda x: og.softmax(x, (0, 2)), IndexError, "axis 2 is out of bounds"),
+        (lambda x: og.softmax(x, 1.0), TypeError, "integer"),
+        (lambda x: og.softmax(x[0, 0], 1), IndexError, "axis 1 is out of bounds"),
+        (lambda x: og.softmax(x, None, where=x.T > 0), ValueError, "must broadcast"),
+        (lambda x: og.maxout(x, 2, (0, 1)), ValueError, "Choose one axis"),
+    ],
+)
+def test_bad_axes(lib, call, error, message):
+    with pytest.raises(error, match=message):
+        lib.run(call, np.ones((2, 4)))
+
+
+def compiled(f):
+    torch.compiler.reset()
+    return torch.compile(f, fullgraph=True, backend="eager")
+
+
+def test_the_axis_of_a_compiled_function_may_change():
+    def f(x, axis, other):
+        pair = og.softmax(x, (axis, other), where=x[0, 0] > 0)
+        return og.log_softmax(x, axis), pair, og.maxout(x, 2, axis), og.glu(x, axis=axis)
+
+    x, fast = torch.randn(2, 4, 6), compiled(f)
+    for axes in [(0, 1), (2, 0), (-2, 2)]:
+        torch.testing.assert_close(fast(x, *axes), f(x, *axes))
+
+
+def test_a_mask_that_is_meant_to_be_added_is_refused(lib):
+    x = np.float32([1, 2, 3])
+    for mask in ([0, 0, -INF], [0, 0, -1e9], [0, 0, 0], [1, 1, 0.5]):
+        for name in ALONG_AXIS:
+            with pytest.raises(TypeError, match="where=mask == 0"):
+                lib.run(og.get(name), x, where=np.float32(mask))
+    for mask in ([0, 0, -INF], [0, 0, -10000]):
+        with pytest.raises(ValueError, match="where=mask == 0"):
+            og.softmax(lib.array(x), where=mask)
+    with pytest.raises(TypeError, match="where=mask == 0"):
+        og.softmax(lib.array(x), where=lib.array(np.float32([0, 0, -INF])))
+
+
+def test_masks_of_ones_and_zeros(lib):
+    x = np.float32([1, 1, 3])
+    assert lib.run(og.softmax, x, where=np.int32([1, 1, 0])).tolist() == [0.5, 0.5, 0]
+    y = og.softmax(lib.array(x), where=lib.array(np.float32([1, 1, 0])))
+    assert y.tolist() == [0.5, 0.5, 0]
+
+
+@simplex
+def test_a_traced_mask_of_the_other_convention_gives_an_error_or_nan(name):
+    f, x = og.get(name), torch.ones(3)
+    batched = torch.vmap(lambda mask: f(x, where=mask))
+    with pytest.raises(TypeError, match="where=mask == 0"):
+        batched(torch.tensor([[0, 0, -INF]]))
+    assert batched(torch.tensor([[0, 0, -10000]]))[0, 2].isnan()
+
+
+def test_masks_in_a_compiled_function():
+    x = torch.ones(3)
+    assert compiled(lambda x: og.softmax(x, where=[True, True, False]))(x).tolist() == [0.5, 0.5, 0]
+    for mask in ([0, 0, -INF], torch.tensor([0, 0, -INF])):
+        with pytest.raises(Exception, match="where=mask == 0"):
+            compiled(og.softmax)(x, where=mask)

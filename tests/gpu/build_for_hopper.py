@@ -39,8 +39,8 @@ CASES = {
     "packed": backward(
         og.swiglu._packed.program(((), False, 1)), dense("float32", (64, 4096, 2), [0, 2, 1])
     ),
-    "entmax15": backward(simplex._ENTMAX15.program((1, 0)), array(4096, 1000)),
-    "k_sparse": (selection._K_SPARSE.program((2, 0)), [array(4096, 512), NUMBER]),
+    "entmax15": backward(simplex._ENTMAX15.family.program((1, 0)), array(4096, 1000)),
+    "k_sparse": (selection._K_SPARSE.family.program((2, 0)), [array(4096, 512), NUMBER]),
 }
 
 if __name__ == "__main__":

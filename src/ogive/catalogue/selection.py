@@ -6,7 +6,8 @@ import operator
 
 from ogive import frameworks
 from ogive.formulas import Real
-from ogive.formulas.rows import along, axes_behind, row_family
+from ogive.formulas.rows import Axis, RowFunction, row_axes
+from ogive.frameworks import shapes
 from ogive.frameworks.views import ONE_MORE_AXIS, View
 from ogive.graph import ops
 from ogive.graph.node import INF, Node, make, select
@@ -28,10 +29,10 @@ def _k_sparse(x: Node, k: Node) -> Node:
     return ops.strict(x, select(kept, x, 0))
 
 
-_MAXOUT, _K_SPARSE = row_family("maxout", _maximum, ROW), row_family("k_sparse", _k_sparse)
+_MAXOUT, _K_SPARSE = RowFunction("maxout", _maximum, (ROW,)), RowFunction("k_sparse", _k_sparse)
 
 
-def maxout(x: Real, pieces: int | None = None, axis: int = -1) -> Real:
+def maxout(x: Real, pieces: int | None = None, axis: Axis = -1) -> Real:
     """The maximum along `axis`, which is dropped; or of each run of `pieces` neighbours on it.
 
     On a tie the first gets the gradient.
@@ -39,27 +40,34 @@ def maxout(x: Real, pieces: int | None = None, axis: int = -1) -> Real:
     Goodfellow et al. 2013, Maxout Networks.
     """
     x = frameworks.asarray(x)
-    depth = axes_behind(axis, x.ndim)
-    length = x.shape[axis]
-    if pieces is None:
-        if length == 0:
-            raise ValueError("maxout needs at least one entry along its axis, which is empty.")
-        view = View(depth=depth)
-    elif operator.index(pieces) < 1 or length % pieces:
+    axes = row_axes(axis, x.ndim)
+    if pieces is None or (not axes and pieces == 1):
+        for each in axes:
+            if not shapes.holds(x.shape[each] > 0):
+                raise ValueError("maxout needs at least one entry along its axis, which is empty.")
+        return _MAXOUT((x,), axis)[0]
+    pieces = operator.index(pieces)
+    if len(axes) != 1:
+        raise ValueError(
+            f"maxout splits one axis into runs of {pieces}, but axis={axis} names {len(axes)} of "
+            "this array's. Choose one axis, or leave `pieces` out."
+        )
+    length, depth = x.shape[axes[0]], -1 - axes[0]
+    if pieces < 1 or not shapes.holds(length % pieces == 0):
         raise ValueError(
             f"maxout cannot split an axis of length {length} into runs of {pieces}. Choose a "
             "positive number of pieces that divides it."
         )
-    else:
-        view = View((length,), (length // pieces, pieces), depth, depth)
-    return frameworks.call_on_views(_MAXOUT, (1, depth), (x,), (view, ONE_MORE_AXIS))[0]
+    views = View((length,), (length // pieces, pieces), depth, depth), ONE_MORE_AXIS
+    return frameworks.call_on_views(_MAXOUT.family, (1, depth), (x,), views)[0]
 
 
-def k_sparse(x: Real, k: int, axis: int = -1) -> Real:
+def k_sparse(x: Real, k: int, axis: Axis = -1) -> Real:
     """The k largest entries along `axis`, the first on a tie, with 0 in place of the rest.
 
     Makhzani and Frey 2014, k-Sparse Autoencoders.
     """
-    if operator.index(k) < 0:
+    k = operator.index(k)
+    if k < 0:
         raise ValueError(f"k_sparse cannot keep {k} entries. Pass a k of 0 or more.")
-    return along(_K_SPARSE, x, axis, float(k))
+    return _K_SPARSE((frameworks.asarray(x), float(k)), axis)[0]

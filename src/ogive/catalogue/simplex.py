@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ogive.formulas import Real
-from ogive.formulas.rows import along, row_family
+from ogive import frameworks
+from ogive.formulas import Real, masks
+from ogive.formulas.rows import Axis, RowFunction
 from ogive.graph import ops
 from ogive.graph.node import INF, Node, select
 from ogive.graph.ops import row_max, row_sum, stop_gradient, vanish
@@ -28,7 +29,7 @@ class _Scores(NamedTuple):
 
 def _scores(x: Node, mask: Node | None, unshifted: float = 0) -> _Scores:
     """The row shifted to put its largest entry at 0, unless that is within `unshifted` of 0."""
-    x = x if mask is None else select(mask, x, -INF)
+    x = x if mask is None else masks.applied(mask, x)
     largest = row_max(x)
     stays = abs(largest) < unshifted
     shift = select(stays | (largest == -INF), 0, largest)
@@ -116,34 +117,39 @@ def _entmax15(x: Node, mask: Node | None = None) -> Node:
     return _unless_nan(gap, select(support, (excess - rest) ** 2, 0))
 
 
-_SOFTMAX, _LOG_SOFTMAX = row_family("softmax", _softmax), row_family("log_softmax", _log_softmax)
-_SPARSEMAX, _ENTMAX15 = row_family("sparsemax", _sparsemax), row_family("entmax15", _entmax15)
+_SOFTMAX, _LOG_SOFTMAX = RowFunction("softmax", _softmax), RowFunction("log_softmax", _log_softmax)
+_SPARSEMAX, _ENTMAX15 = RowFunction("sparsemax", _sparsemax), RowFunction("entmax15", _entmax15)
 
 
-def softmax(x: Real, axis: int = -1, where: Real = None) -> Real:
+def _on_rows(function: RowFunction, x: Real, axis: Axis, where: Real) -> Real:
+    x = frameworks.asarray(x)
+    return function((x,) if where is None else (x, masks.checked(where, x)), axis)[0]
+
+
+def softmax(x: Real, axis: Axis = -1, where: Real = None) -> Real:
     """e^x / Σ e^x along `axis`, over the entries that `where` keeps.
 
     Bridle 1990, Probabilistic Interpretation of Feedforward Classification Network Outputs.
     """
-    return along(_SOFTMAX, x, axis, where=where)
+    return _on_rows(_SOFTMAX, x, axis, where)
 
 
-def log_softmax(x: Real, axis: int = -1, where: Real = None) -> Real:
+def log_softmax(x: Real, axis: Axis = -1, where: Real = None) -> Real:
     """x − ln Σ e^x along `axis`, over the entries that `where` keeps; the others are −inf."""
-    return along(_LOG_SOFTMAX, x, axis, where=where)
+    return _on_rows(_LOG_SOFTMAX, x, axis, where)
 
 
-def sparsemax(x: Real, axis: int = -1, where: Real = None) -> Real:
+def sparsemax(x: Real, axis: Axis = -1, where: Real = None) -> Real:
     """max(0, x − τ), with τ such that the entries that `where` keeps sum to 1 along `axis`.
 
     Martins and Astudillo 2016, From Softmax to Sparsemax.
     """
-    return along(_SPARSEMAX, x, axis, where=where)
+    return _on_rows(_SPARSEMAX, x, axis, where)
 
 
-def entmax15(x: Real, axis: int = -1, where: Real = None) -> Real:
+def entmax15(x: Real, axis: Axis = -1, where: Real = None) -> Real:
     """max(0, x/2 − τ)², with τ such that the entries that `where` keeps sum to 1 along `axis`.
 
     Peters et al. 2019, Sparse Sequence-to-Sequence Models.
     """
-    return along(_ENTMAX15, x, axis, where=where)
+    return _on_rows(_ENTMAX15, x, axis, where)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ogive.graph.program import Shape
 
-MoveAxis: TypeAlias = Callable[[Any, int, int], Any]
+MoveAxis: TypeAlias = Callable[[Any, Any, Any], Any]  # as NumPy's
 
 
 class View(NamedTuple):
@@ -20,6 +20,12 @@ class View(NamedTuple):
     inner: Shape = ()
     after: int = 0  # the number of axes behind those neighbours
     depth: int = 0  # the number of axes behind the one that moves
+    gathered: Shape = ()  # axes, counted from the last, that first move to be those neighbours
+    padding: int = 0  # the number of axes of length 1 that are put in front before all else
+
+    @property
+    def neighbours(self) -> Shape:
+        return tuple(range(-self.after - len(self.outer), -self.after))
 
 
 # One for each input, then one for each result. So they fit the program's vjp as well, whose last
@@ -33,8 +39,11 @@ ONE_MORE_AXIS = View(inner=(1,))
 def inward(values: Sequence[Any], views: Views, moveaxis: MoveAxis) -> list[Any]:
     """The inputs as the program takes them."""
     result = []
-    for value, (outer, inner, after, depth) in zip(values, views, strict=False):
+    for value, view in zip(values, views, strict=False):
         if not isinstance(value, int | float):
+            outer, inner, after, depth, gathered, padding = view
+            value = value.reshape((1,) * padding + tuple(value.shape)) if padding else value
+            value = moveaxis(value, gathered, view.neighbours) if gathered else value
             value = _regrouped(value, len(outer), inner, after)
             value = moveaxis(value, -1 - depth, -1) if depth else value
         result.append(value)
@@ -43,9 +52,11 @@ def inward(values: Sequence[Any], views: Views, moveaxis: MoveAxis) -> list[Any]
 
 def outward(result: Any, view: View, moveaxis: MoveAxis) -> Any:
     """A result as the caller gets it."""
-    outer, inner, after, depth = view
+    outer, inner, after, depth, gathered, padding = view
     result = moveaxis(result, -1, -1 - depth) if depth else result
-    return _regrouped(result, len(inner), outer, after)
+    result = _regrouped(result, len(inner), outer, after)
+    result = moveaxis(result, view.neighbours, gathered) if gathered else result
+    return result.reshape(tuple(result.shape[padding:])) if padding else result
 
 
 def _regrouped(array: Any, count: int, lengths: Shape, after: int) -> Any:

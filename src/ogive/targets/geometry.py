@@ -7,6 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from ogive.graph.program import Program, Shape
 
@@ -43,10 +44,15 @@ class Layout(NamedTuple):
             strides, left, step = (step, *strides), left // size, step * size
         return self._replace(shape=shape, strides=strides)
 
-    def moveaxis(self, source: int, destination: int) -> Layout:
-        axes = list(zip(self.shape, self.strides, strict=True))
-        axes.insert(destination % len(axes), axes.pop(source))
-        shape, strides = zip(*axes, strict=True)
+    def moveaxis(self, source: int | Shape, destination: int | Shape) -> Layout:
+        ndim = len(self.shape)
+        sources, destinations = (normalize_axis_tuple(axes, ndim) for axes in (source, destination))
+        order = [axis for axis in range(ndim) if axis not in sources]
+        for place, axis in sorted(zip(destinations, sources, strict=True)):
+            order.insert(place, axis)
+        shape, strides = (
+            tuple(each[axis] for axis in order) for each in (self.shape, self.strides)
+        )
         return self._replace(shape=shape, strides=strides)
 
 
