@@ -63,8 +63,7 @@ if __name__ == "__main__":
     if jit.FEATURES.get("avx2"):  # then this processor also runs the older ones' instructions
         jit._PROCESSOR = (jit._PROCESSOR[0], OLDER_PROCESSORS[jit.VECTOR_BITS], "")
         jit.FEATURES["f16c"] = jit.VECTOR_BITS > 128
-        driver_engine = jit._engine()  # it must outlive the new one
-        jit._engine.cache_clear()
+        jit._load_support.cache_clear()
     sources, optimize = [], jit.optimized
     jit.optimized = lambda *args: sources.append(args[0]) or optimize(*args)
     np.seterr(all="ignore")

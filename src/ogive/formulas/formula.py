@@ -20,13 +20,14 @@ from ogive.graph.node import Node, hole, make, var
 from ogive.graph.program import Family, Program, program
 from ogive.graph.trace import trace
 from ogive.graph.walk import Definition, Listing, digest, flatten, substitute, unflatten
+from ogive.memo import Memo, Registry
 
 Real: TypeAlias = Any  # a number, an array of any library, or a symbol
 Domains: TypeAlias = Mapping[str, tuple[float, float]]
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_by_handle: dict[str, Formula[...]] = {}
+_by_handle: Registry[Formula[...]] = Registry()
 
 
 class Formula(Generic[P]):
@@ -76,7 +77,9 @@ class Formula(Generic[P]):
         self._family = Family(self.key, self._program)
         # A key is the same for equal arithmetic, and a handle only for equal formulas.
         self._handle = digest((self.key, self.learned, self.domains, self.moment_domains))
-        _by_handle.setdefault(self._handle, self)
+        self.memo = Memo(self)
+        # Equal formulas share the memo of the first, and so keep it alive.
+        self.memo = _by_handle.intern(self._handle, lambda: self).memo
 
     if TYPE_CHECKING:
 
@@ -181,12 +184,8 @@ class Formula(Generic[P]):
 def per_formula(build: Callable[..., T]) -> Callable[..., T]:
     """Cache `build(f, *constants)`, in a way that also works inside torch.compile."""
 
-    @functools.cache
-    def cached(handle: str, *constants: Any) -> T:
-        return build(_by_handle[handle], *constants)
-
-    def look_up(handle: str, *constants: Any) -> T:  # the compiler passes on only plain functions
-        return cached(handle, *constants)
+    def look_up(handle: str, *constants: Any) -> T:  # the compiler passes on only plain values
+        return _by_handle[handle].memo[build](*constants)
 
     @functools.wraps(build)
     def wrapper(f: Formula[...], *constants: Any) -> T:

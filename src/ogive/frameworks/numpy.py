@@ -39,7 +39,7 @@ def call(family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[A
     program, first = family.program(variant), values[0]
     if type(first) is np.ndarray and first.ndim:
         try:
-            return _call(program, *map(_signature, values))(values)
+            return program.memo[_Call](*map(_signature, values))(values)
         except _NotReady:
             pass
     return run(program, values)
@@ -75,7 +75,7 @@ def run(program: Program, values: Sequence[Any]) -> Sequence[Any]:
         with np.errstate(all="ignore"):
             results = arrays.evaluate(program, ready, arrays.Namespace())
     else:
-        results = _call(program, *map(_signature, ready))(ready)
+        results = program.memo[_Call](*map(_signature, ready))(ready)
     if lead is None:
         return [float(result) for result in results]
     if mask is not None:
@@ -129,9 +129,6 @@ class _Call:
         arguments = [v if type(v) is float else v.ctypes.data for v in (*values, *outputs)]
         self.run(arguments, self.team)
         return outputs
-
-
-_call = functools.lru_cache(maxsize=4096)(_Call)
 
 
 def _layout(dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:

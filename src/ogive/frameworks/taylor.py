@@ -7,7 +7,6 @@ No term may change the value, so every factor beside a step is made finite first
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping
 from itertools import combinations
 from math import isfinite, nan
@@ -17,11 +16,12 @@ from ogive.graph.derivatives import derivative, push_forward, total
 from ogive.graph.node import ZERO, Node, select, var
 from ogive.graph.program import ROW, Program, program
 from ogive.graph.walk import ordered, rewrite
+from ogive.memo import memoized
 
 Steps = Mapping[Node, Node]
 
 
-@functools.cache
+@memoized
 def with_steps(original: Program, moving: tuple[bool, ...], largest: float) -> Program:
     """(inputs, a step for each `moving` input) → the same outputs.
 

@@ -9,14 +9,14 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-import os
-import threading
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
+
+from ogive.memo import fork_safe_lock
 
 Operand: TypeAlias = "Node | float"
 
@@ -107,9 +107,7 @@ class Node:
 
 
 _nodes: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
-_nodes_lock: Any = threading.RLock()
-if os.name == "posix":  # the thread that holds it does not exist in a child
-    os.register_at_fork(after_in_child=_nodes_lock._at_fork_reinit)
+_nodes_lock = fork_safe_lock()
 
 
 def make(op: str, *args: Node, payload: Any = None) -> Node:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from ogive.graph.derivatives import derivative, pull_back, push_forward, times, total
 from ogive.graph.node import CONDITIONS, REDUCTIONS, ZERO, Node, var
 from ogive.graph.walk import digest, flatten, ordered, unflatten
+from ogive.memo import Memo, Registry, memoized
 
 FULL = -1  # an output with the shape that the inputs broadcast to
 ROW = -2  # the same, summed along the last axis, which keeps length 1
@@ -28,7 +29,8 @@ _CHEAP = CONDITIONS | {
     "damp",
 }
 
-_programs: dict[str, Program] = {}
+_programs: Registry[Program] = Registry(keep=128)
+_families: Registry[Family] = Registry()
 
 
 class Program:
@@ -44,6 +46,7 @@ class Program:
         self, key: str, inputs: int, outputs: Sequence[Node], like: Sequence[int], row_depth: int
     ) -> None:
         self.key, self.row_depth = key, row_depth
+        self.memo = Memo(self)
         self.inputs = inputs
         self.outputs = tuple(outputs)
         self.like = tuple(like)
@@ -63,7 +66,7 @@ class Program:
         special = {FULL: full, ROW: (*full[:-1], 1)}
         return [special[like] if like < 0 else shapes[like] for like in self.like]
 
-    @functools.cache  # noqa: B019 (programs live as long as the process)
+    @memoized
     def vjp(self, wanted: tuple[bool, ...], given: tuple[bool, ...] = (True,)) -> Program:
         """(inputs, cotangents of the `given` outputs) → cotangents of the `wanted` inputs."""
         roots = [output for output, has in zip(self.outputs, given, strict=True) if has]
@@ -72,7 +75,7 @@ class Program:
         cotangents = pull_back(pairs, [var(i) for i in like])
         return program(self.inputs + len(roots), _zeros_for_none(cotangents), like, self.row_depth)
 
-    @functools.cache  # noqa: B019
+    @memoized
     def jvp(self, given: tuple[bool, ...]) -> Program:
         """(inputs, tangents of the `given` inputs) → tangents of the outputs."""
         moving = [var(i) for i, has in enumerate(given) if has]
@@ -95,11 +98,14 @@ def program(
     """The one program with this content."""
     like = (FULL,) * len(outputs) if like is None else tuple(like)
     key = digest((inputs, flatten(outputs), like, row_depth))
-    return _programs.setdefault(key, Program(key, inputs, outputs, like, row_depth))
+    return _programs.intern(key, lambda: Program(key, inputs, outputs, like, row_depth))
 
 
 def find(key: str) -> Program:
-    """The program with this key, for frameworks whose graphs can hold only plain values."""
+    """The program with this key, for frameworks whose graphs can hold only plain values.
+
+    Whoever hands out a key must hold its program.
+    """
     return _programs[key]
 
 
@@ -110,16 +116,18 @@ class Family:
     records only constants can name a program by (key, variant) before that program exists.
     """
 
-    _known: ClassVar[dict[str, Family]] = {}
+    key: str
+    program: Callable[[Any], Program]
 
-    def __init__(self, key: str, build: Callable[[Any], Program]) -> None:
-        self.key = key
-        self.program = functools.cache(build)
-        self._known.setdefault(key, self)
+    def __new__(cls, key: str, build: Callable[[Any], Program]) -> Family:
+        """The one family with this key."""
+        family = super().__new__(cls)
+        family.key, family.program = key, functools.cache(build)
+        return _families.intern(key, lambda: family)
 
-    @classmethod
-    def find(cls, key: str) -> Family:
-        return cls._known[key]
+    @staticmethod
+    def find(key: str) -> Family:
+        return _families[key]
 
 
 def _linear_in(seed: Node, slope: Node) -> Node | None:

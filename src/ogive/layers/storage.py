@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from ogive import math
 from ogive.formulas import Formula
+from ogive.memo import memoized
 
 Reading = Literal["softplus"] | tuple[float, float]
 """Through softplus, or reflected into a closed interval."""
@@ -71,7 +72,7 @@ class _OnStoredValues(Formula[...]):
         return on_stored_values, self._recipe  # so that a pickled layer holds no graph of ours
 
 
-@lru_cache(maxsize=1024)
+@memoized
 def on_stored_values(f: Formula, defaults: Defaults, readings: Readings) -> Formula:
     """`f` with the readings fused in, so that a layer is a single call."""
     return _OnStoredValues(f, defaults, readings)

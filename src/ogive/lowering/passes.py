@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -13,6 +12,7 @@ from ogive.graph.program import Program
 from ogive.graph.walk import frontier, ordered, rewrite
 from ogive.lowering import quadrature, selection
 from ogive.lowering.elementary import FORMATS, Expansions
+from ogive.memo import memoized
 
 _LONG_BRANCH = 40  # nodes
 
@@ -35,7 +35,7 @@ class Stages:
     main: tuple[Node, ...]
 
 
-@functools.cache
+@memoized
 def lower(program: Program, bits: int, dialect: Dialect, vjp: Program | None = None) -> Stages:
     """Given the program's `vjp`, the precise results begin with its own, in the same order."""
     outputs = inline_calls(program.outputs)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from math import factorial
+
+from ogive.memo import recent
 
 # Taylor coefficients, each in the variable named, and with more terms than float64 needs.
 EXPM1_REST = tuple(1 / factorial(n + 2) for n in range(24))  # (e^x − 1 − x) / x², in x
@@ -53,7 +54,7 @@ SCALED_TAIL_32 = (
 )
 
 
-@functools.cache
+@recent
 def economize(
     coefficients: tuple[float, ...], low: float, high: float, tolerance: float
 ) -> tuple[float, ...]:

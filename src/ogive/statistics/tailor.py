@@ -4,7 +4,6 @@ A normalized layer multiplies the gradients' variance by χ = scale² · E[f′�
 for a straight line and more for anything else. `tailor` solves χ^depth = ζ.
 """
 
-import functools
 import math
 import numbers
 from typing import Any
@@ -17,6 +16,7 @@ from ogive.formulas import Formula, parameters
 from ogive.graph import ops
 from ogive.graph.node import NAN, select, var
 from ogive.graph.program import Family, Program, program
+from ogive.memo import memoized
 from ogive.statistics.moments import moment_graphs, require_defined
 
 DEFAULT_ZETA = 1.5
@@ -67,7 +67,7 @@ def _freeze(f: Formula[...], name: str, value: Any) -> float | tuple[float, ...]
     return tuple(value.ravel().tolist()) if is_list else value.item()
 
 
-@functools.lru_cache(maxsize=256)  # every layer of a stack asks the same question
+@memoized  # every layer of a stack asks the same question
 def _tailor(
     f: Formula[...], depth: int, zeta: float, params: tuple[tuple[str, Any], ...]
 ) -> tuple[float, float]:
@@ -133,7 +133,7 @@ class _Stack:
         )
 
 
-@functools.cache
+@memoized
 def _std_and_chi(f: Formula[...]) -> Family:
     """Programs of bias, scale and f's parameters. χ is NaN where f cannot be normalized."""
 

@@ -11,6 +11,9 @@ from pathlib import Path
 
 import platformdirs
 
+MAX_BYTES = 256 << 20
+_TRIM_ODDS = 256  # about one write in so many looks at the whole folder
+
 
 def directory() -> Path:
     return Path(os.environ.get("OGIVE_CACHE_DIR") or platformdirs.user_cache_dir("ogive"))
@@ -33,7 +36,23 @@ def cached(name: str, build: Callable[[], bytes]) -> bytes:
             draft = Path(folder, name)
             draft.write_bytes(_checksum(name, content) + content)
             draft.replace(path)  # atomic, so readers never see half of it
+        if int.from_bytes(_checksum(name, b"")) % _TRIM_ODDS == 0:
+            _trim(path.parent)
     return content
+
+
+def _trim(folder: Path) -> None:
+    """Delete the entries that were used longest ago, and no file that is not ours."""
+    entries = []
+    for path in folder.glob(f"ogive_{'?' * 32}.o"):
+        with contextlib.suppress(OSError):  # another process may be trimming too
+            status = path.stat()
+            entries.append((max(status.st_atime, status.st_mtime), status.st_size, path))
+    room = MAX_BYTES
+    for _, size, path in sorted(entries, reverse=True):
+        room -= size
+        if room < 0:
+            path.unlink(missing_ok=True)
 
 
 def _checksum(name: str, content: bytes) -> bytes:

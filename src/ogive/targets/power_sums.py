@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-
 from ogive.graph.node import Node, make
 from ogive.graph.walk import ordered
+from ogive.memo import recent
 
 _FEWEST_TERMS = 5
 
 
-@functools.cache
+@recent
 def collapse(roots: tuple[Node, ...]) -> tuple[Node, ...]:
     """The graphs with a `power_sum` node, whose payload is the coefficients, for Horner's rule."""
     new: dict[Node, Node] = {}

@@ -9,6 +9,7 @@ from ogive.graph import ops
 from ogive.graph.node import REDUCTIONS, Node, const, make, var
 from ogive.graph.program import Shape
 from ogive.graph.walk import ordered
+from ogive.memo import recent
 from ogive.targets.geometry import Layout
 
 LONGEST = 8
@@ -42,7 +43,7 @@ def _parts(layouts: Sequence[Layout]) -> Parts:
     ]
 
 
-@functools.cache
+@recent
 def _unrolled(
     nodes: tuple[Node, ...], length: int, reads: Shape, writes: Shape
 ) -> tuple[Node, ...]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import numbers
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ import numpy as np
 from ogive.frameworks.errors import mixed_libraries, unsupported_dtype
 from ogive.frameworks.jax import primitive
 from ogive.graph.program import Family, Program
+from ogive.memo import recent
 from ogive.targets.geometry import ITEM_SIZES
 
 asarray, moveaxis = jnp.asarray, jnp.moveaxis
@@ -51,7 +51,7 @@ def _convert(value: Any) -> Any:
     raise mixed_libraries(value, "JAX")
 
 
-@functools.cache
+@recent  # in the program's memo, JAX's own caches would keep it alive
 def _compiled(program: Program) -> Any:
     def ogive(*values: jax.Array) -> Sequence[jax.Array]:
         for value in values:

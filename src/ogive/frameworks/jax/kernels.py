@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import functools
+import weakref
 from collections.abc import Sequence
 from math import prod
 from typing import Any
@@ -15,9 +15,17 @@ from jax.extend.mlir.dialects import stablehlo
 from ogive.frameworks.jax import sharded
 from ogive.graph.program import Program
 from ogive.graph.walk import digest
+from ogive.memo import Registry, fork_safe_lock
 from ogive.targets import geometry
 
 _SMALL = 1 << 16  # below it, fusing a cheap function into its neighbours saves more than a kernel
+_MOST_PERMANENT = 512
+
+_handlers: dict[str, Any] = {}
+_vacant: list[str] = []
+_permanent: list[_Target] = []
+_targets: Registry[_Target] = Registry()
+_lock = fork_safe_lock()
 
 
 def is_suitable(ctx: Any, program: Program) -> bool:
@@ -34,13 +42,15 @@ def is_suitable(ctx: Any, program: Program) -> bool:
 def lower(ctx: Any, program: Program, operands: Sequence[Any]) -> Any:
     # Buffers have the row's axis back where it came from, so XLA cancels the transposes.
     layouts = tuple(_stored(aval, program.row_depth) for aval in ctx.avals_in)
-    name, handler = _target(program, layouts)
-    orders, out_orders = (list(map(_order, each)) for each in (layouts, handler.outputs))
+    target = _target(program, layouts)
+    if not target.is_permanent:  # an executable holds its callbacks until its last run has ended
+        ctx.module_context.add_host_callback(lambda: target)
+    orders, out_orders = (list(map(_order, each)) for each in (layouts, target.outputs))
     stored = ctx.replace(
         avals_in=list(map(_transposed, ctx.avals_in, orders)),
         avals_out=list(map(_transposed, ctx.avals_out, out_orders)),
     )
-    results = jax.ffi.ffi_lowering(name)(stored, *map(_transpose, operands, orders))
+    results = jax.ffi.ffi_lowering(target.name)(stored, *map(_transpose, operands, orders))
     return [_transpose(r, np.argsort(o).tolist()) for r, o in zip(results, out_orders, strict=True)]
 
 
@@ -66,15 +76,37 @@ def _transpose(value: Any, order: list[int]) -> Any:
     return value if order == sorted(order) else stablehlo.transpose(value, order)
 
 
-@functools.cache
-def _target(program: Program, layouts: tuple[geometry.Layout, ...]) -> tuple[str, Any]:
-    """A registered handler's name, and the memory that must outlive it.
+class _Target:
+    """A plan behind a registered handler's name. XLA cannot unregister one.
 
-    The name is the same in every process, as JAX's persistent compilation cache needs.
+    The first names are the same in every process, as JAX's persistent compilation cache needs, and
+    so they keep their plans. Later ones pass to another plan once no executable holds this object.
     """
-    from ogive.targets.cpu import plan, xla
 
-    handler = xla.Handler(plan.Plan(program, layouts))
-    name = f"ogive_{digest((program.key, layouts))}"
+    def __init__(self, key: str, program: Program, layouts: Sequence[geometry.Layout]) -> None:
+        from ogive.targets.cpu.plan import Plan
+
+        plan = Plan(program, layouts)
+        self.outputs = plan.outputs
+        self.is_permanent = len(_permanent) < _MOST_PERMANENT
+        if self.is_permanent:
+            self.name = _register(f"ogive_{key}")
+            _permanent.append(self)
+        else:
+            self.name = _vacant.pop() if _vacant else _register(f"ogive_lent_{len(_handlers)}")
+            weakref.finalize(self, _vacant.append, self.name)
+        _handlers[self.name].assign(plan)
+
+
+def _target(program: Program, layouts: tuple[geometry.Layout, ...]) -> _Target:
+    key = digest((program.key, layouts))
+    with _lock:
+        return _targets.intern(key, lambda: _Target(key, program, layouts))
+
+
+def _register(name: str) -> str:
+    from ogive.targets.cpu.xla import Handler
+
+    handler = _handlers[name] = Handler()
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.c_void_p(handler.address)), "cpu")
-    return name, handler
+    return name

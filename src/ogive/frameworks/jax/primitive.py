@@ -14,6 +14,7 @@ from jax.interpreters import ad, batching, mlir
 from ogive.frameworks.batching import batched
 from ogive.frameworks.jax import kernels, namespace, sharded
 from ogive.graph.program import ROW, Program
+from ogive.memo import recent
 
 _primitive = Primitive("ogive")
 _primitive.multiple_results = True
@@ -23,7 +24,7 @@ def apply(program: Program, values: Sequence[jax.Array]) -> Sequence[jax.Array]:
     return _primitive.bind(*sharded.varying_alike(values), program=program)
 
 
-@functools.cache
+@recent  # in the program's memo, JAX's own caches would keep it alive
 def _compiled(program: Program) -> Any:
     return jax.jit(functools.partial(_primitive.bind, program=program))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import functools
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from torch.fx import Proxy
 
 from ogive.graph.program import Program
+from ogive.memo import recent
 
 
 def record(program: Program, values: Sequence[Any]) -> Sequence[Proxy]:
@@ -27,6 +27,6 @@ def run_stored(stored: str, *values: Any) -> Sequence[Any]:
     return run(_load(stored), values)
 
 
-@functools.cache
+@recent
 def _load(stored: str) -> Program:
     return pickle.loads(base64.b64decode(stored))

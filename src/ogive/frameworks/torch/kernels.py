@@ -35,7 +35,7 @@ def prepare(
     program: Program, values: Sequence[Any], views: Views = ()
 ) -> tuple[Launch, list[Any]] | None:
     """A launch and the addresses for it, or None if no kernel can take the values as they are."""
-    signature: tuple[Any, ...] = (program, views)
+    signature: tuple[Any, ...] = (views,)
     arguments = []
     try:
         for value in values:
@@ -49,11 +49,10 @@ def prepare(
                 return None
     except RuntimeError:  # it has no memory of its own, as a sparse or batched tensor
         return None
-    launch = _launch(*signature)
+    launch = program.memo[_launch](*signature)
     return None if launch is None else (launch, arguments)
 
 
-@functools.lru_cache(maxsize=4096)
 def _launch(program: Program, views: Views, *signature: Any) -> Launch | None:
     described = [signature[i : i + 4] for i in range(0, len(signature), 4)]
     device = described[0][3]

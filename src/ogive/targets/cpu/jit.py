@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import gc
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from ogive.graph.walk import digest
+from ogive.memo import Registry
 from ogive.targets import cache
 
 FEATURES = llvm.get_host_cpu_features()
@@ -21,7 +24,10 @@ VECTOR_BITS = 512 if FEATURES.get("avx512f") else 256 if FEATURES.get("avx") els
 _PROCESSOR = (llvm.get_process_triple(), llvm.get_host_cpu_name(), FEATURES.flatten())
 _OWN_SOURCE = Path(__file__).read_text(encoding="utf-8")  # the compiler's settings
 
-_addresses: dict[str, int] = {}
+_COLLECT_EVERY = 1024  # functions
+_loaded: Registry[Code] = Registry()
+_discarded: list[llvm.ExecutionEngine] = []
+_next_collection = _COLLECT_EVERY
 _lock: Any = threading.RLock()
 if os.name == "posix":  # a child must not inherit a compiler that another thread is using
     os.register_at_fork(
@@ -29,19 +35,42 @@ if os.name == "posix":  # a child must not inherit a compiler that another threa
     )
 
 
-def load(identity: str, source: Callable[[], tuple[str, str]], *, keep: bool = True) -> int:
-    """The address of a function. `source` gives a module and the function's name in it, and is
-    called only if nothing has been compiled for this `identity`. `keep` stores the code on disk."""
+class Code:
+    """A function in memory. Its `address` is valid for as long as this object lives."""
+
+    def __init__(self, name: str, object_file: bytes) -> None:
+        _load_support()
+        # An engine frees nothing until it is closed, so each function has its own.
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+        engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
+        engine.finalize_object()
+        self.address: int = engine.get_function_address(name)
+        # This may run in any thread and amid a fork, so the engine is closed later, under the lock.
+        weakref.finalize(self, _discarded.append, engine)
+
+
+def load(identity: str, source: Callable[[], tuple[str, str]], *, keep: bool = True) -> Code:
+    """A compiled function. `source` gives a module and the function's name in it, and is called
+    only if nothing has been compiled for this `identity`. `keep` stores the code on disk."""
     name = "ogive_" + digest((identity, _PROCESSOR, llvmlite.__version__, _OWN_SOURCE))
+
+    def new() -> Code:
+        _free_discarded()
+        build = functools.partial(_compile, source, name)
+        return Code(name, cache.cached(f"{name}.o", build) if keep else build())
+
     with _lock:
-        if name not in _addresses:
-            build = functools.partial(_compile, source, name)
-            code = cache.cached(f"{name}.o", build) if keep else build()
-            engine = _engine()
-            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            engine.finalize_object()
-            _addresses[name] = engine.get_function_address(name)
-        return _addresses[name]
+        return _loaded.intern(name, new)
+
+
+def _free_discarded() -> None:
+    # Python's collector counts objects. It does not know that a process runs out of memory maps.
+    global _next_collection
+    if len(_loaded) >= _next_collection:
+        gc.collect()
+        _next_collection = len(_loaded) + _COLLECT_EVERY
+    while _discarded:
+        _discarded.pop().close()
 
 
 def _machine() -> llvm.TargetMachine:
@@ -56,14 +85,13 @@ def _machine() -> llvm.TargetMachine:
 
 
 @functools.cache
-def _engine() -> llvm.ExecutionEngine:
+def _load_support() -> None:
     if FEATURES.get("f16c") is False and sys.platform == "linux":
         llvm.load_library_permanently("libgcc_s.so.1")  # float16 conversions for old processors
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
 
 
 def optimized(text: str, entry: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
-    module = llvm.parse_assembly(text)
+    module = llvm.parse_assembly(text, llvm.create_context())  # the shared one keeps all constants
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name != entry:
@@ -72,7 +100,12 @@ def optimized(text: str, entry: str, machine: llvm.TargetMachine) -> llvm.Module
     # The code is in vectors already.
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
     passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    manager = passes.getModulePassManager()
+    manager.run(module, passes)
+    # llvmlite's `close` does not reach this method, and would leave 50 KB behind.
+    if dispose := getattr(llvm.newpassmanagers.NewPassManager, "_dispose", None):
+        dispose(manager)
+        manager.detach()
     return module
 
 

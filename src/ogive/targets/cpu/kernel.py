@@ -6,7 +6,6 @@ stride for each input and output, in bytes. The vector's lanes always lie along 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -18,6 +17,7 @@ from ogive.graph.node import REDUCTIONS, Node, var
 from ogive.graph.walk import frontier, ordered
 from ogive.lowering.passes import variables
 from ogive.lowering.quadrature import ROW_LENGTH
+from ogive.memo import Registry
 from ogive.targets.cpu import jit
 from ogive.targets.cpu.evaluator import AlongEvaluator, Pass, VectorEvaluator, Visit
 from ogive.targets.cpu.lanes import (
@@ -57,10 +57,15 @@ class Kernel:
     long_rows: bool = False  # sum rows in float64
 
 
-@functools.cache
-def address(kernel: Kernel) -> int:
-    text = source(kernel)
-    return jit.load(text, lambda: (text, "kernel"))
+_loaded: Registry[jit.Code] = Registry()
+
+
+def load(kernel: Kernel) -> jit.Code:
+    def build() -> jit.Code:
+        text = source(kernel)
+        return jit.load(text, lambda: (text, "kernel"))
+
+    return _loaded.intern(kernel, build)
 
 
 def source(kernel: Kernel) -> str:

@@ -10,7 +10,7 @@ from math import prod
 from ogive.graph.node import var
 from ogive.graph.program import Program
 from ogive.targets import geometry, planner
-from ogive.targets.cpu import kernel, runtime
+from ogive.targets.cpu import jit, kernel, runtime
 from ogive.targets.cpu.lanes import DIALECT
 from ogive.targets.cpu.operands import LARGEST_STEP, STRIDED, Operand
 from ogive.targets.cpu.records import Header, Slot, Stage
@@ -36,6 +36,7 @@ class Plan(Planner):
         sizes = (out.size * ITEM_SIZES[out.dtype] for out in self.outputs)
         self._fresh = {i: size for i, size in enumerate(sizes, len(inputs)) if size >= _HUGE_BYTES}
         self.stages: list[list[int]] = []
+        self.kernels: list[jit.Code] = []  # `code` has their addresses
         self.schedule(DIALECT, vjp)
         self.code = self.record(self.stages)
 
@@ -103,9 +104,10 @@ class Plan(Planner):
         compiled = kernel.Kernel(
             work.nodes, tuple(operands), work.bits, tiling.mode, tiling.long_rows
         )
+        self.kernels.append(kernel.load(compiled))
         stage = Stage(
             length=len(Stage._fields) + len(words),
-            kernel=kernel.address(compiled),
+            kernel=self.kernels[-1].address,
             cost=cost,
             operands=len(operands),
             outer_loops=len(outer),

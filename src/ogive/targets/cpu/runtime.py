@@ -26,8 +26,12 @@ MALLOC, FREE = address_of(_LIBC.malloc), address_of(_LIBC.free)
 MADVISE = address_of(_LIBC.madvise) if sys.platform == "linux" else 0
 
 
-@functools.cache
 def native_function(module: str, name: str) -> int:
+    return _native_code(module, name).address
+
+
+@functools.cache  # for good: threads and XLA keep these addresses
+def _native_code(module: str, name: str) -> jit.Code:
     def source() -> tuple[str, str]:
         from ogive.targets.cpu.native import machine  # loads Numba
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import ceil, prod
 
 from ogive.graph.node import Node
 from ogive.graph.walk import ordered
+from ogive.memo import recent
 from ogive.targets import geometry
 from ogive.targets.cpu import jit
 from ogive.targets.cpu.evaluator import MAX_SERIAL_TERMS
@@ -43,7 +43,7 @@ class Tiling:
         return min(self.most_parts, self.tiles // self.groups)
 
 
-@functools.cache
+@recent
 def element_cost(nodes: tuple[Node, ...]) -> int:
     """A rough count of the operations for one element, with memory traffic counted as several."""
     operations = [node.op for node in ordered(nodes) if node.op != "const"]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+
 from llvmlite import ir
 
 from ogive.targets.cpu import jit, runtime
@@ -10,13 +12,11 @@ from ogive.targets.cpu.plan import Plan
 
 
 class Handler:
-    """`address` is valid for as long as this object lives."""
+    """Runs the plan that it was last given. XLA never forgets an `address`, so hold it for good."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.outputs = plan.outputs
-        self._parts = (plan.code, runtime.team_for(plan.cost), b"ogive: out of memory")
-        addresses = map(runtime.address_of, self._parts)
-        self._context = runtime.pack(runtime.native_function("driver", "run"), *addresses)
+    def __init__(self) -> None:
+        self._context = (ctypes.c_int64 * 4)()
+        self._held: object = None
 
         # XLA passes a handler nothing of our own, so a stub supplies the context.
         module = ir.Module()
@@ -24,5 +24,12 @@ class Handler:
         builder = ir.IRBuilder(stub.append_basic_block())
         signature = ir.FunctionType(INT64, [INT64, INT64]).as_pointer()
         generic = builder.inttoptr(INT64(runtime.native_function("ffi", "xla_handler")), signature)
-        builder.ret(builder.call(generic, [stub.args[0], INT64(runtime.address_of(self._context))]))
-        self.address = jit.load(str(module), lambda: (str(module), "stub"), keep=False)
+        builder.ret(builder.call(generic, [stub.args[0], INT64(ctypes.addressof(self._context))]))
+        self._stub = jit.load(str(module), lambda: (str(module), "stub"), keep=False)
+        self.address = self._stub.address
+
+    def assign(self, plan: Plan) -> None:
+        parts = (plan.code, runtime.team_for(plan.cost), b"ogive: out of memory")
+        self._held = parts, plan.kernels
+        run = runtime.native_function("driver", "run")
+        self._context[:] = [run, *map(runtime.address_of, parts)]

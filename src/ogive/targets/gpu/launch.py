@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import linecache
 import struct
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ import triton
 import triton.language as tl
 
 from ogive.graph.walk import digest
+from ogive.memo import recent
 from ogive.targets.geometry import ITEM_SIZES
 from ogive.targets.gpu.plan import Plan, Step
 from ogive.targets.gpu.source import Kernel, source
@@ -21,7 +21,7 @@ from ogive.targets.planner import Place
 _FLOAT, _INTEGER = struct.Struct("d"), struct.Struct("q")
 
 
-@functools.cache
+@recent
 def _function(kernel: Kernel) -> Any:
     text = source(kernel)
     name = f"<ogive {digest(text)}>"
@@ -49,7 +49,7 @@ def compile_kernel(kernel: Kernel, target: Any = None) -> Any:
     return triton.compile(code, target=target, options=options)
 
 
-@functools.cache
+@recent
 def _compiled(kernel: Kernel, device: int) -> Any:
     return compile_kernel(kernel)
 
