@@ -11,13 +11,6 @@ import ogive as og
 affine = og.activation(lambda x, a=1.0, b=0.0: a * x + b)
 
 
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 def integers(rng, shape):
     """Small enough that float32 sums and products of them are exact in any order."""
     return rng.integers(-4, 5, shape).astype(np.float32)

@@ -20,6 +20,7 @@ from tests.catalogue.subjects import (
     assert_meets_contract,
     formula,
 )
+from tests.engine.row_programs import assert_norm_agrees
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -134,6 +135,32 @@ def test_along_an_axis(gpu, name, axis):
     assert_agrees(gpu, lambda x: ours(x, axis), lambda x: theirs(x, axis), torch.randn(12, 70))
 
 
+@pytest.mark.parametrize(
+    ("shapes", "axis"),
+    [
+        ([(150, 40), (40,), (40,)], -1),
+        ([(20, 20), (20,), (20, 1)], 0),
+        ([(9, 600), (600,), ()], -1),
+        ([(1, 3, 12), (2, 1, 12), (2, 3, 1)], -1),
+        ([(70, 3), (3,), (70, 1)], -1),
+    ],
+)
+def test_rows_sum_to_the_shape_of_any_input(gpu, shapes, axis):
+    torch.manual_seed(0)
+    assert_norm_agrees([torch.randn(shape) for shape in shapes], axis, gpu.device)
+
+
+def test_a_loop_over_one_row_that_many_masks_share(gpu):
+    torch.manual_seed(0)
+    masks = torch.rand(50, 20) < 0.7
+    assert_agrees(
+        gpu,
+        lambda x: torch.vmap(lambda mask: og.sparsemax(x, where=mask))(masks.to(x.device)),
+        lambda x: entmax.sparsemax(x.where(masks, -1e9)),
+        torch.randn(20),
+    )
+
+
 def test_the_careful_branch_is_taken_where_one_element_needs_it(gpu):
     x = np.float32([0.5, 3e9, -2.0, 1e30])
     np.testing.assert_allclose(gpu.run(og.sin, x), np.sin(x.astype(float)), atol=3e-7)
@@ -141,12 +168,12 @@ def test_the_careful_branch_is_taken_where_one_element_needs_it(gpu):
     np.testing.assert_allclose(ratio, [0.2, 1, 0.8, 1], rtol=1e-6)
 
 
-def test_kernels_build_for_sm_90(tmp_path):
+def test_kernels_build_for_sm_90(tmp_path, pytestconfig):
     pytest.importorskip("triton", reason="Triton exists only for Linux")
     settings = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    script = os.path.join(os.path.dirname(__file__), "build_for_hopper.py")
-    report = json.loads(subprocess.check_output([sys.executable, script], env=settings))
+    command = [sys.executable, "-m", "tests.gpu.build_for_hopper"]
+    report = json.loads(subprocess.check_output(command, env=settings, cwd=pytestconfig.rootpath))
     assert all(each["wide_stores"] and not each["atomics"] for each in report.values())
     # A backward pass is the moments, the main pass and the last sum of parameter gradients.
     launches = {name: each["launches"] for name, each in report.items() if each["launches"] > 1}
-    assert launches == {"huge": 2, "rows": 3, "images": 3}
+    assert launches == {"huge": 2, "rows": 3, "images": 3, "norm": 3}

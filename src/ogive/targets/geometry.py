@@ -114,8 +114,8 @@ def output_layouts(program: Program, inputs: Sequence[Layout], full: Shape) -> l
     ]
 
 
-class Loop(NamedTuple):
-    """One level of a loop nest, with a stride for each operand."""
+class Dimension(NamedTuple):
+    """What one loop goes through: one or more merged axes, with a stride for each operand."""
 
     size: int
     strides: Shape
@@ -123,18 +123,18 @@ class Loop(NamedTuple):
 
 def loop_nest(
     layouts: Sequence[Layout], full: Shape, axes: Sequence[int], least: int
-) -> list[Loop]:
+) -> list[Dimension]:
     """Loops over `axes`, outermost first, merged where every operand allows; at least `least`."""
     strides = [layout.strides_in(full) for layout in layouts]
-    loops: list[Loop] = []
+    loops: list[Dimension] = []
     for axis in axes:
-        inner = Loop(full[axis], tuple(each[axis] for each in strides))
+        inner = Dimension(full[axis], tuple(each[axis] for each in strides))
         if loops and loops[-1].strides == tuple(s * inner.size for s in inner.strides):
-            loops[-1] = Loop(loops[-1].size * inner.size, inner.strides)
+            loops[-1] = Dimension(loops[-1].size * inner.size, inner.strides)
         elif inner.size != 1:
             loops.append(inner)
-    return [Loop(1, (0,) * len(layouts))] * (least - len(loops)) + loops
+    return [Dimension(1, (0,) * len(layouts))] * (least - len(loops)) + loops
 
 
-def row_loop(layouts: Sequence[Layout], full: Shape) -> Loop:
-    return Loop(full[-1], tuple(layout.strides_in(full)[-1] for layout in layouts))
+def row_loop(layouts: Sequence[Layout], full: Shape) -> Dimension:
+    return Dimension(full[-1], tuple(layout.strides_in(full)[-1] for layout in layouts))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ogive.graph import ops
 from ogive.graph.node import ZERO, Node
 from ogive.graph.program import Program, Shape
+from ogive.lowering import row_constants
 from ogive.lowering.passes import Dialect, lower, variables
 from ogive.targets import geometry, short_rows
 from ogive.targets.geometry import ITEM_SIZES, NUMBER, Layout
@@ -26,7 +27,7 @@ class Buffer(NamedTuple):
     layout: Layout
     place: Place
     position: int  # among the arguments, or in bytes into scratch
-    summed: bool = False  # an output that is smaller than the work
+    summed: bool = False  # an output that several points of the work, or several rows, add to
 
 
 class Work(NamedTuple):
@@ -72,7 +73,8 @@ class Planner(abc.ABC):
 
     @abc.abstractmethod
     def add_rows(self, work: Work) -> None:
-        """Work along the last axis. A summed output is the same along it, and is stored once."""
+        """Work along the last axis. Where an output has length 1 on it, its graph is the same
+        all along a row, and is stored or added once."""
 
     def add_precise(self, work: Work) -> None:
         self.add_elementwise(work)
@@ -123,8 +125,22 @@ class Planner(abc.ABC):
             beside = [axis for axis in order if axis < len(full) - 1]
             self.add_elementwise(work(nodes, bits, sources, results, full[:-1], beside))
         else:
-            rows = work(stages.main, bits, sources, results, full, order)
-            assert all(w.layout.size == prod(full[:-1]) for w in rows.writes if w.summed)
-            pairs = zip(rows.nodes, rows.writes, strict=True)
-            nodes = tuple(ops.row_sum(node) if write.summed else node for node, write in pairs)
-            self.add_rows(rows._replace(nodes=nodes))
+            self.add_rows(_row_work(stages.main, bits, sources, results, full, order))
+
+
+def _row_work(
+    nodes: tuple[Node, ...],
+    bits: int,
+    sources: Sequence[Buffer],
+    results: Sequence[Buffer],
+    full: Shape,
+    order: Sequence[int],
+) -> Work:
+    writes, totalled = [], []
+    for node, result in zip(nodes, results, strict=True):
+        *outer, length = (1,) * (len(full) - len(result.layout.shape)) + result.layout.shape
+        writes.append(result._replace(summed=tuple(outer) != full[:-1]))
+        totalled.append(ops.row_sum(node) if length == 1 else node)
+    per_row = frozenset(i for i, each in enumerate(sources) if not each.layout.strides_in(full)[-1])
+    nodes = row_constants.without_passes(tuple(totalled), per_row)
+    return Work(nodes, bits, [sources[i] for i in variables(nodes)], writes, full, order)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
 from ogive.graph.node import REDUCTIONS, Node
@@ -57,25 +57,39 @@ class VectorEvaluator(Evaluator):
         self._read: Callable[[Node], Value] | None = None  # set inside a pass
         self._varies: dict[Node, bool] = {}
 
-    def write(self, outputs: Stored) -> None:
-        """All the passes for these outputs. One that is summed is the same along its row."""
+    def write(self, outputs: Stored, per_row: Mapping[Node, Value]) -> None:
+        """All the passes for these outputs, given the inputs that have one value for each row."""
         self._outputs = outputs
+        self.known.update(per_row)
+        self._varies.update(dict.fromkeys(per_row, False))
         self.prepare(node for node, _ in outputs)
         self.last_pass(outputs)
 
     def last_pass(self, outputs: Stored) -> None:
-        whole = [(node, array) for node, array in outputs if not array.summed]
+        whole = [(node, array) for node, array in outputs if not array.per_row]
         for node, array in outputs:
-            if array.summed:
-                array.store(self.known[node], self.first)
+            if array.per_row:
+                self._put(array, self.known[node], self.first)
 
         def visit(inside: VectorEvaluator, spot: Spot) -> None:
             values = inside.values([node for node, _ in whole])
             for value, (_, array) in zip(values, whole, strict=True):
-                array.store(value, spot)
+                self._put(array, value, spot)
 
         if whole:
             self._go_through(visit, INT64(0), self.row.length)
+
+    def sum_of_rows(self, value: Value, spot: Spot) -> Value:
+        """In the first lane, the sum of a value over the rows that are being worked on."""
+        if spot.mask:
+            value = self.builder.select(spot.mask, value, self.lanes.constant(0))
+        return self.lanes.fold(value, self.builder.fadd)
+
+    def _put(self, array: Array, value: Value, spot: Spot) -> None:
+        if not array.summed:
+            array.store(value, spot)
+        else:
+            array.add(value if array.step else self.sum_of_rows(value, spot), spot)
 
     def is_available(self, node: Node) -> bool:
         for each in ordered([node], skip=self._varies):
@@ -89,6 +103,8 @@ class VectorEvaluator(Evaluator):
             return lanes.constant(node.payload)
         if node.op == "flag":
             return lanes.constant(node.payload, lanes.vector(BIT))
+        if node.op == "length":
+            return lanes.splat(self.builder.sitofp(self.row.length, FLOATS[lanes.bits]))
         if self._read is not None and node.op in self.row.leaves:
             return self._read(node)
         return lanes.operation(node.op, *args)
@@ -176,8 +192,8 @@ class VectorEvaluator(Evaluator):
         if self._stashed or any(isinstance(name, str) for n in reductions for name in n.free):
             return {}
         later = set(ordered((node for node, _ in self._outputs), skip=set(reductions)))
-        exact = f"float{self.lanes.bits}", 1, False
-        rooms = [a for _, a in self._outputs if (a.dtype, a.step, a.summed) == exact]
+        exact = f"float{self.lanes.bits}", 1, False, False
+        rooms = [a for _, a in self._outputs if (a.dtype, a.step, a.summed, a.per_row) == exact]
         return dict(zip([node for node in costly if node in later][:1], rooms, strict=False))
 
 
@@ -194,6 +210,9 @@ class AlongEvaluator(VectorEvaluator):
     def last_pass(self, outputs: Stored) -> None:
         with self._each_row([node for node, _ in outputs]) as (one, _):
             VectorEvaluator.last_pass(one, outputs)
+
+    def sum_of_rows(self, value: Value, spot: Spot) -> Value:
+        return value  # there is one at a time
 
     def reductions(self, nodes: Sequence[Node]) -> list[Value]:
         lanes, builder = self.lanes, self.builder

@@ -90,8 +90,9 @@ def source(kernel: Kernel) -> str:
     elif len(nodes) > _LARGE_GRAPH or any(node.op in REDUCTIONS for node in nodes):
         _elementwise(builder, rows, [strip(2, INT64(0), columns)])
     else:
-        # A light graph waits for memory, which is quickest in order. Strands are wide as it is.
-        is_light = len(nodes) <= _LIGHT_GRAPH or any(operand.strand for operand in kernel.operands)
+        # A light graph waits for memory, which is quickest in order.
+        is_wide = any(operand.interleaved_at for operand in kernel.operands)
+        is_light = len(nodes) <= _LIGHT_GRAPH or is_wide
         registers = 1 if is_light else 4 if jit.VECTOR_BITS == 512 else 2
         whole = builder.and_(columns, INT64(-registers * jit.VECTOR_BITS // kernel.bits))
         strips = [strip(registers, INT64(0), whole, ragged=False), strip(1, whole, columns)]
@@ -183,7 +184,9 @@ class _Strip:
         )
         with count_to(builder, self.rows, lanes.count) as top:
             height = smaller(builder, builder.sub(self.rows, top), INT64(lanes.count))
-            AlongEvaluator(lanes, row, Spot(top, INT64(0)), height).write(self.outputs)
+            first = Spot(top, INT64(0))
+            per_row = {n: a.load_down(first, height) for n, a in self.inputs.items() if a.per_row}
+            AlongEvaluator(lanes, row, first, height).write(self.outputs, per_row)
 
     def across(self) -> None:
         def through_row(visit: Visit, first: Spot, start: Value, stop: Value) -> None:
@@ -192,9 +195,12 @@ class _Strip:
                 visit(self._reader(spot, self._splat_index(position)), spot)
 
         row = Pass(_ROW_LEAVES, through_row, self.rows, is_long=self.kernel.long_rows)
-        self.each_vector(
-            INT64(0), lambda first: VectorEvaluator(self.lanes, row, first).write(self.outputs)
-        )
+
+        def side_by_side(first: Spot) -> None:
+            per_row = {n: a.load(first) for n, a in self.inputs.items() if a.per_row}
+            VectorEvaluator(self.lanes, row, first).write(self.outputs, per_row)
+
+        self.each_vector(INT64(0), side_by_side)
 
     def each_vector(self, row: Value, visit: Callable[[Spot], None]) -> None:
         self._vectors(row, visit, self.start, self.stop)
@@ -248,7 +254,7 @@ class _RowSum:
         )
 
     def flush(self, spot: Spot) -> None:
-        _add_to(self.totals, self.lanes.fold(self.cell.get(), self.lanes.builder.fadd), spot)
+        self.totals.add(self.lanes.fold(self.cell.get(), self.lanes.builder.fadd), spot)
 
 
 class _ColumnSums:
@@ -265,7 +271,7 @@ class _ColumnSums:
         self._store(self.strip.lanes.operation("add", self._load(spot.column), value), spot.column)
 
     def flush(self) -> None:
-        self.strip.each_vector(INT64(0), lambda at: _add_to(self.totals, self._load(at.column), at))
+        self.strip.each_vector(INT64(0), lambda at: self.totals.add(self._load(at.column), at))
 
     def _load(self, column: Value) -> Value:
         return self.builder.load(self._pointer(column), typ=self.strip.lanes.floats, align=1)
@@ -275,8 +281,3 @@ class _ColumnSums:
 
     def _pointer(self, column: Value) -> Value:
         return self.builder.gep(self.buffer, [column], source_etype=self.element)
-
-
-def _add_to(totals: Array, value: Value, spot: Spot) -> None:
-    wide = totals.lanes.convert(value, FLOATS[64])
-    totals.store_stored(totals.builder.fadd(totals.load_stored(spot), wide), spot)

@@ -7,7 +7,18 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from ogive.targets.cpu.lanes import BIT, BYTE, FLOATS, INT32, INT64, POINTER, Lanes, Value, mangle
+from ogive.targets.cpu.lanes import (
+    BIT,
+    BYTE,
+    FLOATS,
+    INT32,
+    INT64,
+    POINTER,
+    Lanes,
+    Value,
+    mangle,
+    smaller,
+)
 from ogive.targets.geometry import ITEM_SIZES
 
 # Elements up to this far apart are read as whole vectors and picked out, which beats gathering.
@@ -26,10 +37,10 @@ _STORED = {
 class Operand(NamedTuple):
     dtype: str
     step: int  # in elements from one column to the next, or STRIDED
-    # An output that is added up: into a float64 total if elementwise, else once for each row.
-    summed: bool = False
-    # Its place among `step` operands in a row that interleave with no gap. They move as one.
-    strand: int | None = None
+    summed: bool = False  # an output that is a float64 total, which the kernel adds to
+    per_row: bool = False  # whether it has one value for each row of a program with rows
+    # Its place among `step` adjacent operands that interleave with no gap. They move as one.
+    interleaved_at: int | None = None
 
 
 class Spot(NamedTuple):
@@ -47,10 +58,10 @@ class Array:
         self, lanes: Lanes, operand: Operand, table: Value, earlier: Sequence[Array]
     ) -> None:
         self.lanes, self.builder = lanes, lanes.builder
-        self.dtype, self.step, self.summed, self.strand = operand
-        self._before = earlier[-1] if self.strand else None
-        self._woven: Value = None  # what this strand and those before it are about to store
-        index = len(earlier) - (self.strand or 0)
+        self.dtype, self.step, self.summed, self.per_row, self.interleaved_at = operand
+        self._before = earlier[-1] if self.interleaved_at else None
+        self._woven: Value = None  # what this operand and those before it are about to store
+        index = len(earlier) - (self.interleaved_at or 0)
         self.element = _STORED[self.dtype]
         self.base, self.row_stride, self.column_stride = (
             self.builder.load(
@@ -72,6 +83,23 @@ class Array:
     def store(self, value: Value, spot: Spot) -> None:
         self.store_stored(self._encode(value), spot)
 
+    def add(self, value: Value, spot: Spot) -> None:
+        """Add to float64 totals. Where the columns share one, the first lane holds their sum."""
+        wide = self.lanes.convert(value, FLOATS[64])
+        self.store_stored(self.builder.fadd(self.load_stored(spot), wide), spot)
+
+    def load_down(self, first: Spot, height: Value) -> Value:
+        """A row in each lane. The last of `height` rows fills the lanes that are left."""
+        builder = self.builder
+        value = self.lanes.vector(self.element)(ir.Undefined)
+        for lane in range(self.lanes.count):
+            row = builder.add(
+                first.row, smaller(builder, INT64(lane), builder.sub(height, INT64(1)))
+            )
+            element = builder.load(self.pointer(first._replace(row=row)), typ=self.element, align=1)
+            value = builder.insert_element(value, element, INT32(lane))
+        return self._decode(value)
+
     def prefetch(self, spot: Spot, ahead: int = 0) -> None:
         """Ask the cache for this place, or some bytes on. It may lie outside the array."""
         pointer = self.builder.gep(self.pointer(spot), [INT64(ahead)], source_etype=BYTE)
@@ -90,7 +118,7 @@ class Array:
         else:
             name, *where = self._masked("load", "gather", vector, spot)
             value = lanes.call(name, vector, *where, vector(None))
-        return lanes.pick(value, value, range(self.strand or 0, vector.count, step))
+        return lanes.pick(value, value, range(self.interleaved_at or 0, vector.count, step))
 
     def store_stored(self, value: Value, spot: Spot) -> None:
         builder = self.builder
@@ -100,7 +128,7 @@ class Array:
         value = self._repeated(value)
         if self._before:
             value = builder.select(self._own_lanes(), value, self._before._woven)
-        if self.strand is not None and self.strand < self.step - 1:
+        if self.interleaved_at is not None and self.interleaved_at < self.step - 1:
             self._woven = value
         elif self._is_dense(spot):
             builder.store(value, self.pointer(spot), align=1)
@@ -119,7 +147,7 @@ class Array:
         return value
 
     def _is_dense(self, spot: Spot) -> bool:
-        return spot.mask is None and (self.step == 1 or self.strand is not None)
+        return spot.mask is None and (self.step == 1 or self.interleaved_at is not None)
 
     def _repeated(self, value: Value) -> Value:
         """Each lane `step` times."""
@@ -128,13 +156,15 @@ class Array:
 
     def _own_lanes(self) -> Value:
         """Which of the elements that a vector spans belong to this operand."""
-        own = [int(i == (self.strand or 0)) for i in range(max(self.step, 1))] * self.lanes.count
+        own = [
+            int(i == (self.interleaved_at or 0)) for i in range(max(self.step, 1))
+        ] * self.lanes.count
         return ir.VectorType(BIT, len(own))(own)
 
     def _masked(self, dense: str, sparse: str, vector: ir.VectorType, spot: Spot) -> list[Any]:
         lanes, builder = self.lanes, self.builder
         mask = self._repeated(spot.mask or lanes.constant(1, lanes.vector(BIT)))
-        if self.strand is None:
+        if self.interleaved_at is None:
             mask = builder.and_(mask, self._own_lanes())
         if self.step != STRIDED:
             # Zen 5 does not prefetch for masked accesses, which makes memory three times as slow.

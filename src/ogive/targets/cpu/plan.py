@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from math import prod
 
@@ -11,6 +11,7 @@ from ogive.graph.node import var
 from ogive.graph.program import Program
 from ogive.targets import geometry, planner
 from ogive.targets.cpu import jit, kernel, runtime
+from ogive.targets.cpu.kernel import Mode
 from ogive.targets.cpu.lanes import DIALECT
 from ogive.targets.cpu.operands import LARGEST_STEP, STRIDED, Operand
 from ogive.targets.cpu.records import Header, Slot, Stage
@@ -58,6 +59,13 @@ class Plan(Planner):
         self.precise_cost = self.cost
 
     def add_elementwise(self, work: Work) -> None:
+        self._add_with_totals(work, tile_elementwise)
+
+    def add_rows(self, work: Work) -> None:
+        self._add_with_totals(work, tile_rows)
+
+    def _add_with_totals(self, work: Work, tile: Callable[[Work, int], Tiling]) -> None:
+        """A stage whose sums go to float64 totals, of which each part has its own."""
         start = self.scratch_bytes
         totals = {
             i: self.reserve(geometry.dense("float64", write.layout.shape, work.order))
@@ -69,30 +77,29 @@ class Plan(Planner):
             totals[i]._replace(summed=True) if w.summed else w for i, w in enumerate(work.writes)
         ]
         summing = work._replace(writes=writes)
-        tiling = tile_elementwise(summing, size)
+        tiling = tile(summing, size)
         self.scratch_bytes += (tiling.parts - 1) * size
         self._add_stage(summing, tiling, totals=(start, size))
         for i, total in totals.items():  # round each total to its output's dtype
             result, shape = work.writes[i], total.layout.shape
             self.add_elementwise(planner.work((var(0),), 64, [total], [result], shape, work.order))
 
-    def add_rows(self, work: Work) -> None:
-        self._add_stage(work, tile_rows(work))
-
-    def _add_stage(self, work: Work, tiling: Tiling, totals: tuple[int, int] = (0, 0)) -> None:
+    def _add_stage(self, work: Work, tiling: Tiling, totals: tuple[int, int]) -> None:
         *outer, rows, columns = tiling.loops
         words = [loop.size for loop in reversed(outer)]
         operands = []
         buffers = (*work.reads, *work.writes)
-        strands = _strands(buffers, columns.strides)
+        interleaved = _interleaved(buffers, columns.strides)
+        row = {Mode.ALONG: columns, Mode.ACROSS: rows}.get(tiling.mode)
         for k, (layout, place, position, summed) in enumerate(buffers):
             item = ITEM_SIZES[layout.dtype]
             step = columns.strides[k] if 0 <= columns.strides[k] <= LARGEST_STEP else STRIDED
-            if k in strands:
+            per_row = row is not None and not row.strides[k]
+            if k in interleaved:
                 step = columns.strides[k]
-            elif columns.size == 1 and place is not Place.VALUE and not summed:
+            elif columns.size == 1 and place is not Place.VALUE and not (summed or per_row):
                 step = 1  # it makes no difference, and that kernel is likely to exist
-            operands.append(Operand(layout.dtype, step, summed, strands.get(k)))
+            operands.append(Operand(layout.dtype, step, summed, per_row, interleaved.get(k)))
             fresh = self._fresh.pop(position, 0) if place is Place.POINTER else 0
             strides = [loop.strides[k] * item for loop in (rows, columns, *reversed(outer))]
             slot = Slot(
@@ -124,12 +131,12 @@ class Plan(Planner):
         self.stages.append([*stage, *words])
 
 
-def _strands(buffers: Sequence[Buffer], steps: Sequence[int]) -> dict[int, int]:
+def _interleaved(buffers: Sequence[Buffer], steps: Sequence[int]) -> dict[int, int]:
     """The operands that are the positions of one array's gapless short rows, and which each is."""
-    strands: dict[int, int] = {}
+    found: dict[int, int] = {}
     for _, group in groupby(range(len(buffers)), lambda k: (buffers[k].place, buffers[k].position)):
         members = list(group)
         places = [buffers[k].layout.offset - buffers[members[0]].layout.offset for k in members]
         if 1 < len(members) == steps[members[0]] and places == list(range(len(members))):
-            strands.update(zip(members, places, strict=True))
-    return strands
+            found.update(zip(members, places, strict=True))
+    return found

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from math import ceil, prod
+from math import ceil, isqrt, prod
 
 from ogive.graph.node import Node
 from ogive.graph.walk import ordered
@@ -13,7 +13,7 @@ from ogive.targets import geometry
 from ogive.targets.cpu import jit
 from ogive.targets.cpu.evaluator import MAX_SERIAL_TERMS
 from ogive.targets.cpu.kernel import MAX_SUMMED_COLUMNS, Mode
-from ogive.targets.geometry import Loop
+from ogive.targets.geometry import Dimension
 from ogive.targets.planner import Work
 
 _TILE_ELEMENTS = 8192
@@ -26,7 +26,7 @@ _SHORT_ROW = 4  # up to here, a row would leave most of a vector's lanes idle
 @dataclass(frozen=True)
 class Tiling:
     mode: Mode
-    loops: Sequence[Loop]  # any outer ones, then rows and columns
+    loops: Sequence[Dimension]  # any outer ones, then rows and columns
     rows: int
     columns: int
     groups: int = 1
@@ -77,7 +77,17 @@ def tile_elementwise(work: Work, totals_bytes: int) -> Tiling:
     )
 
 
-def tile_rows(work: Work) -> Tiling:
+def tile_rows(work: Work, totals_bytes: int) -> Tiling:
+    tiling = _tile_whole_rows(work)
+    if not totals_bytes:
+        return tiling
+    # More parts feed more threads, but one thread clears and adds up all their totals. The square
+    # root balances the two, and a power of two shares out evenly.
+    balanced = max(1, isqrt(4 * prod(work.shape) // totals_bytes))
+    return replace(tiling, most_parts=min(_MAX_SUMMING_PARTS, 1 << balanced.bit_length() - 1))
+
+
+def _tile_whole_rows(work: Work) -> Tiling:
     layouts = [buffer.layout for buffer in (*work.reads, *work.writes)]
     full, order = work.shape, work.order
     axis = len(full) - 1

@@ -72,7 +72,8 @@ class SourceEvaluator(Evaluator):
         super().__init__()
         self.lines, self.bits, self.block = lines, bits, block
         self.dtype = f"tl.float{bits}"
-        self.position = ""  # set where there are rows, with the two masks below
+        self.position = ""  # set where there are rows, with their length and the two masks
+        self.length = ""
         self.in_row = ""
         self.real_row: Sequence[str] = ()
 
@@ -91,6 +92,8 @@ class SourceEvaluator(Evaluator):
                 return f"tl.full((), {int(node.payload)}, tl.int1)"
             case "position":
                 return f"{self.position}.to({self.dtype})"
+            case "length":
+                return self.filled(f"{self.length}.to({self.dtype})", (1,) * len(self.block))
             case "table":
                 result = self._constant(node.payload[-1])
                 for i, value in enumerate(node.payload[:-1]):

@@ -12,7 +12,7 @@ from ogive.graph.program import Program
 from ogive.graph.walk import ordered
 from ogive.lowering.quadrature import ROW_LENGTH
 from ogive.targets import geometry
-from ogive.targets.geometry import ITEM_SIZES, Layout, Loop
+from ogive.targets.geometry import ITEM_SIZES, Dimension, Layout
 from ogive.targets.gpu import tiling
 from ogive.targets.gpu.evaluator import DIALECT
 from ogive.targets.gpu.source import GENERAL, Kernel, Level, Operand
@@ -38,7 +38,7 @@ class Plan(Planner):
     def add_precise(self, work: Work) -> None:
         loops = _nest(work, work.order)
         if any(node.op == "table" for node in ordered(work.nodes)):
-            loops.append(Loop(ROW_LENGTH, (0,) * len(loops[0].strides)))
+            loops.append(Dimension(ROW_LENGTH, (0,) * len(loops[0].strides)))
             self._add(work, loops, tiling.for_channels(ROW_LENGTH), has_rows=True)
         else:
             self._add(work, loops, tiling.for_channels(None))
@@ -48,47 +48,71 @@ class Plan(Planner):
         loops = _nest(work, [each for each in work.order if each != axis])
         loops.append(geometry.row_loop([b.layout for b in (*work.reads, *work.writes)], work.shape))
         tile = tiling.for_rows(work.shape[-1], side_by_side=work.order[-1] != axis)
-        self._add(work, loops, tile, has_rows=True)
+        if summed := _summed(work):
+            self._add_summing(work, loops, tile, summed, has_rows=True)
+        else:
+            self._add(work, loops, tile, has_rows=True)
 
     def add_elementwise(self, work: Work) -> None:
         loops = _nest(work, work.order)
-        if summed := [k for k, write in enumerate(work.writes, len(work.reads)) if write.summed]:
-            self._add_summing(work, loops, summed)
+        if summed := _summed(work):
+            self._add_summing(work, loops, tiling.for_sums(loops, summed), summed)
         else:
             item = max(ITEM_SIZES[b.layout.dtype] for b in (*work.reads[:1], work.writes[0]))
             self._add(work, loops, tiling.for_elements(loops, item))
 
-    def _add_summing(self, work: Work, loops: list[Loop], summed: list[int]) -> None:
+    def _add_summing(
+        self,
+        work: Work,
+        loops: list[Dimension],
+        tile: Tile,
+        summed: list[int],
+        *,
+        has_rows: bool = False,
+    ) -> None:
         """Programs sum their parts of the tiles, and one more launch adds the parts in order."""
-        tile = tiling.for_sums(loops, summed)
-        looped = [not any(loop.strides[k] for k in summed) for loop in loops]
+        row = len(loops) - 1 if has_rows else None
+        looped = [
+            i != row and not any(loop.strides[k] for k in summed) for i, loop in enumerate(loops)
+        ]
         along = prod(compress(tile.counts(loops), looped))
         part_tiles = tiling.tiles_in_a_part(tile, loops, along)
         parts = ceil(along / part_tiles)
 
-        kept = [i for i, each in enumerate(looped) if not each]
-        shape = (parts, *(loops[i].size for i in kept))
-        layout = geometry.dense(f"float{work.bits}", shape, range(len(shape)))
-        strides = [layout.strides[1 + kept.index(i)] if i in kept else 0 for i in range(len(loops))]
+        # The levels that an output's partial sums keep. One value for each row is summed already.
+        kept = {
+            k: [
+                i for i, each in enumerate(looped) if not each and (i != row or loops[i].strides[k])
+            ]
+            for k in summed
+        }
+        part_stride = max(prod(loops[i].size for i in levels) for levels in kept.values())
+        strides = {
+            k: {i: prod(loops[j].size for j in levels if j > i) for i in levels}
+            for k, levels in kept.items()
+        }
+        layout = Layout(f"float{work.bits}", (parts * part_stride,), (1,))
         partial = {k: self.reserve(layout)._replace(summed=True) for k in summed}
         writes = [partial.get(k, write) for k, write in enumerate(work.writes, len(work.reads))]
         into_parts = [
-            Loop(loop.size, tuple(stride if k in summed else s for k, s in enumerate(loop.strides)))
-            for loop, stride in zip(loops, strides, strict=True)
+            Dimension(
+                size, tuple(strides[k].get(i, 0) if k in summed else s for k, s in enumerate(own))
+            )
+            for i, (size, own) in enumerate(loops)
         ]
-        schedule = _Parts(looped, parts, part_tiles, layout.strides[0])
-        self._add(work._replace(writes=writes), into_parts, tile, parts=schedule)
+        schedule = _Parts(looped, parts, part_tiles, part_stride)
+        self._add(work._replace(writes=writes), into_parts, tile, has_rows=has_rows, parts=schedule)
 
         groups: dict[tuple[bool, ...], list[int]] = {}
         for k in summed:  # outputs of one shape are finished together
             groups.setdefault(tuple(bool(loop.strides[k]) for loop in loops), []).append(k)
         for group in groups.values():
-            final = [Loop(parts, (layout.strides[0],) * len(group) + (0,) * len(group))] + [
-                Loop(
+            final = [Dimension(parts, (part_stride,) * len(group) + (0,) * len(group))] + [
+                Dimension(
                     loops[i].size,
-                    (strides[i],) * len(group) + tuple(loops[i].strides[k] for k in group),
+                    (stride,) * len(group) + tuple(loops[i].strides[k] for k in group),
                 )
-                for i in kept
+                for i, stride in strides[group[0]].items()
             ]
             reads = [partial[k]._replace(summed=False) for k in group]
             writes = [work.writes[k - len(work.reads)] for k in group]
@@ -96,7 +120,7 @@ class Plan(Planner):
                 Work(tuple(map(var, range(len(group)))), 64, reads, writes, (), ()), final
             )
 
-    def _add_finish(self, work: Work, loops: list[Loop]) -> None:
+    def _add_finish(self, work: Work, loops: list[Dimension]) -> None:
         """Sum in float64, with each total in the hands of one program."""
         looped = [not loop.strides[-1] for loop in loops]
         # The parts go beside the last level, where a block can take many of them at once.
@@ -113,7 +137,7 @@ class Plan(Planner):
     def _add(
         self,
         work: Work,
-        loops: Sequence[Loop],
+        loops: Sequence[Dimension],
         tile: Tile,
         *,
         has_rows: bool = False,
@@ -166,7 +190,11 @@ class _Parts(NamedTuple):
     stride: int  # between their sums
 
 
-def _nest(work: Work, axes: Sequence[int]) -> list[Loop]:
+def _summed(work: Work) -> list[int]:
+    return [k for k, write in enumerate(work.writes, len(work.reads)) if write.summed]
+
+
+def _nest(work: Work, axes: Sequence[int]) -> list[Dimension]:
     layouts = [buffer.layout for buffer in (*work.reads, *work.writes)]
     return geometry.loop_nest(layouts, work.shape, axes, least=1)
 

@@ -88,10 +88,11 @@ class _Writer:
         self._locate("part", spread, leave_rest=bool(looped))
 
         evaluator = SourceEvaluator(lines, kernel.bits, self.block)
+        *beside, last = self.blocked
         if kernel.has_rows:
-            *beside, last = self.blocked
-            evaluator.position = f"index{last}"
-            evaluator.in_row, evaluator.real_row = f"mask{last}", [f"mask{i}" for i in beside]
+            evaluator.position, evaluator.length = f"index{last}", f"size{last}"
+            evaluator.in_row = f"mask{last}"
+            evaluator.real_row = [f"mask{i}" for i in beside if i in spread]
         # What does not change from tile to tile is loaded and computed once.
         steady = {n: k for n, k in self.inputs.items() if not set(self._moves(k)) & set(looped)}
         evaluator.known.update({node: self._load(k) for node, k in steady.items()})
@@ -103,7 +104,14 @@ class _Writer:
             return
 
         summed = [(k, node) for k, node in self.outputs if kernel.operands[k].summed]
-        totals = [lines.let(f"tl.full({self.block}, 0, {evaluator.dtype})") for _ in summed]
+        # The levels that each total spans. One value for each row counts once.
+        spans = {
+            k: beside if kernel.has_rows and last not in self._moves(k) else self.blocked
+            for k, _ in summed
+        }
+        totals = [
+            lines.let(f"tl.full({self._shape(spans[k])}, 0, {evaluator.dtype})") for k, _ in summed
+        ]
         lines.add(
             f"end = tl.minimum((part + 1) * part_tiles, {' * '.join(map(self._tiles, looped))})"
         )
@@ -115,14 +123,15 @@ class _Writer:
             inside = evaluator.scope(
                 {n: self._load(k) for n, k in self.inputs.items() if n not in steady}
             )
+            inside.real_row = [f"mask{i}" for i in beside if kernel.has_rows]
             inside.values(kernel.outputs)
             for k, node in self.outputs:
                 if not kernel.operands[k].summed:
                     self._store(k, inside.known[node])
-            for total, (_, node) in zip(totals, summed, strict=True):
-                lines.add(
-                    f"{total} += tl.where({self._mask(self.blocked)}, {inside.known[node]}, 0)"
-                )
+            for total, (k, node) in zip(totals, summed, strict=True):
+                term = inside.known[node]
+                term = f"tl.where({self._mask(spans[k])}, {term}, 0)" if spans[k] else term
+                lines.add(f"{total} += {term}")
         for total, (k, _) in zip(totals, summed, strict=True):
             for axis, level in enumerate(self.blocked):
                 if level in looped:
@@ -168,6 +177,9 @@ class _Writer:
     def _moves(self, k: int) -> list[int]:
         return [level for level, kind in enumerate(self.kernel.operands[k].strides) if kind]
 
+    def _shape(self, spans: Sequence[int]) -> tuple[int, ...]:
+        return tuple(self.kernel.levels[i].block if i in spans else 1 for i in self.blocked)
+
     def _mask(self, levels: Iterable[int]) -> str:
         return " & ".join(f"mask{level}" for level in levels if level in self.blocked) or "None"
 
@@ -200,7 +212,6 @@ class _Writer:
         spans = [
             i for i in self.blocked if i in self._moves(k) or not (levels[i].looped or i in row)
         ]
-        shape = tuple(levels[i].block if i in spans else 1 for i in self.blocked)
         rounded = f"{value}.to(tl.{'float64' if dtype == 'float64' else 'float32'}).to(tl.{dtype})"
-        pointer = f"tl.broadcast_to({self._pointer(k)}{extra}, {shape})"
+        pointer = f"tl.broadcast_to({self._pointer(k)}{extra}, {self._shape(spans)})"
         self.lines.add(f"tl.store({pointer}, {rounded}, {self._mask(spans)})")

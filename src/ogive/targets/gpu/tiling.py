@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from math import ceil, prod
 from typing import NamedTuple
 
-from ogive.targets.geometry import Loop
+from ogive.targets.geometry import Dimension
 
 LONGEST_ROW = 16384  # a row must fit in a block's registers
 
@@ -22,13 +22,13 @@ class Tile(NamedTuple):
     warps: int = 4
     stages: int = 1  # of the pipeline that loads tiles ahead in a loop
 
-    def counts(self, loops: Sequence[Loop]) -> list[int]:
+    def counts(self, loops: Sequence[Dimension]) -> list[int]:
         """How many tiles there are on each level."""
         sizes = (1,) * (len(loops) - len(self.block)) + self.block
         return [ceil(loop.size / size) for loop, size in zip(loops, sizes, strict=True)]
 
 
-def for_elements(loops: Sequence[Loop], item_bytes: int) -> Tile:
+def for_elements(loops: Sequence[Dimension], item_bytes: int) -> Tile:
     return Tile(_block(loops, _TILE_BYTES // item_bytes))
 
 
@@ -43,7 +43,7 @@ def for_rows(length: int, *, side_by_side: bool) -> Tile:
     return Tile(block, warps=min(16, max(4, prod(block) // 512)))
 
 
-def for_sums(loops: Sequence[Loop], summed: Sequence[int]) -> Tile:
+def for_sums(loops: Sequence[Dimension], summed: Sequence[int]) -> Tile:
     columns = loops[-1]
     down_columns = len(loops) > 1 and all(columns.strides[k] for k in summed)
     if down_columns and ceil(columns.size / _STRIP) * _STRIP <= 1.15 * columns.size:
@@ -53,18 +53,18 @@ def for_sums(loops: Sequence[Loop], summed: Sequence[int]) -> Tile:
     return Tile(_block(loops, elements), stages=_STAGES)
 
 
-def tiles_in_a_part(tile: Tile, loops: Sequence[Loop], available: int) -> int:
+def tiles_in_a_part(tile: Tile, loops: Sequence[Dimension], available: int) -> int:
     return max(ceil(prod(tile.counts(loops)) * tile.warps / _SUMMING_WARPS), min(4, available))
 
 
-def for_partial_sums(loops: Sequence[Loop]) -> Tile:
+def for_partial_sums(loops: Sequence[Dimension]) -> Tile:
     """The parts are the second-last level, or the only one."""
     if len(loops) == 1:
         return Tile((4096,), warps=8)
     return Tile((8, 128) if loops[-2].size <= 32 else (512, 8), warps=8)
 
 
-def _block(loops: Sequence[Loop], elements: int) -> tuple[int, ...]:
+def _block(loops: Sequence[Dimension], elements: int) -> tuple[int, ...]:
     if len(loops) == 1:
         return (elements,)
     rows, columns = loops[-2:]
