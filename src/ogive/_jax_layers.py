@@ -1,6 +1,6 @@
 """What the Flax NNX, Linen and Equinox adapters share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from math import prod, sqrt
 from typing import Any, Literal
 
@@ -34,18 +34,6 @@ def first_value(key: Array | None, start: Start, shape: tuple[int, ...], dtype: 
     if callable(start):
         return jnp.asarray(start(key, shape, dtype), dtype)
     return jnp.broadcast_to(jnp.asarray(start, dtype), shape)
-
-
-def first_values(
-    spec: Spec, starts: dict[str, Start], dtype: Any, next_key: Callable[[], Array]
-) -> dict[str, Array]:
-    """The first value of each learned parameter."""
-    return {
-        name: first_value(
-            next_key() if callable(starts[name]) else None, starts[name], shape, dtype
-        )
-        for name, shape in spec.learned
-    }
 
 
 def with_constants(spec: Spec, learned: dict[str, Array]) -> dict[str, Array]:

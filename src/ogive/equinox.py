@@ -61,7 +61,10 @@ class _FormulaLayer(eqx.Module):
                 raise ValueError("An initializer needs a random key. Pass `key=jax.random.key(0)`.")
             return jax.random.fold_in(key, next(draws))
 
-        self.params = shared.first_values(self.spec, starts, dtype or float, next_key)
+        self.params = {}
+        for name, shape in self.spec.learned:
+            drawn = next_key() if callable(starts[name]) else None
+            self.params[name] = shared.first_value(drawn, starts[name], shape, dtype or float)
 
     def __getattr__(self, name: str) -> Array:
         if name in vars(self).get("params", ()):

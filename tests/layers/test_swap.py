@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import pytest
 import torch
@@ -78,3 +79,82 @@ def test_a_module_with_hooks_stays_with_a_warning():
 def test_a_bare_activation_cannot_be_swapped_in_place():
     with pytest.raises(ValueError, match="Sequential"):
         ot.swap(nn.ReLU())
+
+
+def swapped(module):
+    model = nn.Sequential(copy.deepcopy(module)).eval()
+    assert ot.swap(model)
+    return model[0]
+
+
+def unusual_inputs():
+    x = torch.linspace(-4, 4, 24).reshape(2, 3, 4)
+    return {
+        "integers": x.long(),
+        "bytes": x.abs().byte(),
+        "booleans": x > 0,
+        "complex": x + 0.5j,
+        "sparse": x.relu().to_sparse(),
+        "compressed": x[0].to_sparse_csr(),
+        "nested": torch.nested.nested_tensor([x[0], x[1, :2]]),
+        "jagged": torch.nested.nested_tensor([x[0], x[1, :2]], layout=torch.jagged),
+        "quantized": torch.quantize_per_tensor(x, 0.1, 0, torch.qint8),
+        "mkldnn": x.to_mkldnn() if torch.backends.mkldnn.is_available() else x,
+        "empty": x[:0],
+        "0-d": x[0, 0, 0],
+    }
+
+
+def dense(y):
+    return y.unbind() if y.is_nested else y.to_dense()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("module", BUILT_INS, ids=repr)
+def test_it_accepts_what_it_did_before(module):
+    ours, accepted = swapped(module), 0
+    for name, x in unusual_inputs().items():
+        try:
+            expected = module.eval()(x)
+        except (RuntimeError, ValueError, TypeError):
+            continue
+        got = ours(input=x)
+        assert (got.layout, got.dtype) == (expected.layout, expected.dtype), name
+        assert_close(dense(got), dense(expected), msg=name)
+        accepted += 1
+    assert accepted
+
+
+@pytest.mark.parametrize("module", BUILT_INS, ids=repr)
+def test_it_keeps_its_attributes(module):
+    module = copy.deepcopy(module)
+    module.tag = "mine"
+    module.register_buffer("calls", torch.zeros(1))
+    ours = pickle.loads(pickle.dumps(swapped(module)))
+    for name in [*getattr(module, "__constants__", ()), "tag", "calls"]:
+        assert getattr(ours, name) == getattr(module, name)
+
+
+def test_a_changed_attribute_takes_effect():
+    layer, x = swapped(nn.LeakyReLU(0.1, inplace=True)), torch.tensor([-2.0])
+    layer.inplace = False
+    assert_close((layer(x), x), (torch.tensor([-0.2]), torch.tensor([-2.0])))
+    layer.negative_slope = 0.5
+    assert layer(x) == -1
+
+
+def test_dense_floats_get_our_accuracy():
+    assert nn.GELU("tanh")(torch.tensor(-6.0)) == 0
+    assert_close(
+        swapped(nn.GELU("tanh"))(input=torch.tensor(-6.0)).item(), -8.44e-11, rtol=1e-3, atol=0
+    )
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_swapped_model_scripts_traces_and_compiles():
+    model, x = nn.Sequential(nn.PReLU(3), nn.ELU(0.5, True), nn.GLU(0)), torch.randn(2, 3)
+    expected = model(x)
+    ot.swap(model)
+    assert_close(torch.fx.symbolic_trace(model)(x), expected)
+    assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(x), expected)
+    assert_close(torch.jit.script(model)(x), expected)

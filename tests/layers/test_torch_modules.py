@@ -1,5 +1,6 @@
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -123,3 +124,20 @@ def test_repr():
     assert repr(ot.Activation("xielu", 4, beta=0.3)) == (
         "Activation(xielu, features=4, axis=1, beta=0.3, learned=(alpha_p, alpha_n))"
     )
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+@pytest.mark.parametrize(
+    "factory",
+    [partial(ot.Activation, "silu"), partial(ot.BiasReluNorm, 4), ot.RReLU],
+    ids=["Activation", "Normalized", "RReLU"],
+)
+def test_a_factory_may_pass_inplace(factory, tracked, x):
+    """As timm's and torchvision's blocks do, with any `act_layer`."""
+    given = x.requires_grad_().clone()
+    with torch.set_grad_enabled(tracked):
+        expected, got = factory(inplace=False).eval()(x), factory(inplace=True).eval()(given)
+    assert got is given
+    assert_close(got, expected)
+    if tracked:
+        assert_close(*(torch.autograd.grad(y.sum(), x) for y in (got, expected)))

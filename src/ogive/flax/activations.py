@@ -7,8 +7,8 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from ogive._jax_layers import cast, mark_all_traced, mark_traced
-from ogive.flax.base import FormulaLayer
+from ogive._jax_layers import cast
+from ogive.flax.base import FormulaLayer, mark, mark_all
 from ogive.formulas import Formula
 from ogive.layers import build
 from ogive.layers.arguments import Learn
@@ -27,6 +27,7 @@ class Activation(FormulaLayer):
         rngs: The random state for initializers.
         **params: Values of `f`'s parameters, as numbers or per-channel arrays. A learned one
             starts there, and may also be given an initializer such as `nnx.initializers.uniform()`.
+            An `nnx.Param` becomes the layer's own, as the same object.
     """
 
     def __init__(
@@ -41,7 +42,7 @@ class Activation(FormulaLayer):
         rngs: nnx.Rngs | None = None,
         **params: Any,
     ) -> None:
-        built = build.activation(f, features, axis, learn, mark_all_traced(params))
+        built = build.activation(f, features, axis, learn, mark_all(params))
         super().__init__(built, dtype, param_dtype, rngs)
 
     def __call__(self, x: ArrayLike) -> Array:
@@ -68,7 +69,7 @@ class Gated(FormulaLayer):
         rngs: nnx.Rngs | None = None,
         **params: Any,
     ) -> None:
-        built = build.gated(f, features, axis, gate_first, learn, mark_all_traced(params))
+        built = build.gated(f, features, axis, gate_first, learn, mark_all(params))
         super().__init__(built, dtype, param_dtype, rngs)
 
     def __call__(self, x: ArrayLike, value: ArrayLike | None = None) -> Array:
@@ -122,13 +123,13 @@ class Normalized(FormulaLayer):
             features,
             axis,
             learn,
-            mark_all_traced(params),
+            mark_all(params),
             bias=bias,
             scale=scale,
             softplus=softplus,
             norm_grad_block=norm_grad_block,
-            bias_init=mark_traced(bias_init),
-            scale_init=mark_traced(scale_init),
+            bias_init=mark(bias_init),
+            scale_init=mark(scale_init),
             min_std=min_std,
             depth=depth,
         )

@@ -6,9 +6,22 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
-from ogive._jax_layers import first_values, with_constants
+from ogive._jax_layers import first_value, mark_traced, with_constants
 from ogive.layers import arguments
+from ogive.layers.arguments import Trainable
 from ogive.layers.build import Built
+
+
+def mark(value: Any) -> Any:
+    """A start as it is, or marked if it is a parameter or JAX is tracing it."""
+    if isinstance(value, nnx.Param):
+        return Trainable(value, mark_traced(value[...]))
+    return mark_traced(value[...] if isinstance(value, nnx.Variable) else value)
+
+
+def mark_all(params: dict[str, Any]) -> dict[str, Any]:
+    """`mark` for each of a formula's parameters."""
+    return {name: mark(value) for name, value in params.items()}
 
 
 class FormulaLayer(nnx.Module):
@@ -28,8 +41,13 @@ class FormulaLayer(nnx.Module):
                 raise ValueError("An initializer needs a random key. Pass `rngs=nnx.Rngs(seed)`.")
             return rngs.params()
 
-        for name, value in first_values(self.spec, starts, param_dtype, next_key).items():
-            setattr(self, name, nnx.Param(value))
+        for name, shape in self.spec.learned:
+            start = starts[name]
+            if isinstance(start, Trainable):
+                setattr(self, name, start.parameter)
+            else:
+                key = next_key() if callable(start) else None
+                setattr(self, name, nnx.Param(first_value(key, start, shape, param_dtype)))
 
     @property
     def features(self) -> int | None:

@@ -1,6 +1,6 @@
 """Checks on a layer's arguments, made when it is built."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -13,7 +13,7 @@ from ogive.formulas import Formula
 Learn = bool | str | Iterable[str] | None
 Start = Any
 """A parameter's first value: an initializer, or an array that broadcasts to its shape. The array
-is NumPy's, unless it was `Traced`."""
+is NumPy's, unless it was `Traced`. A `Trainable` is the parameter itself."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,38 @@ class Traced:
     """An adapter's mark on an array that has a shape but no values to check."""
 
     array: Any
+
+
+@dataclass(frozen=True)
+class Trainable:
+    """An adapter's mark on one of its framework's parameters, which the layer holds as it is."""
+
+    parameter: Any
+    array: Any
+    """Its present values, which may be `Traced`."""
+
+
+def constant(name: str, value: Any) -> Any:
+    """`value`, which the layer will copy, and which must therefore not be meant for training."""
+    if isinstance(value, list | tuple):
+        return [constant(name, each) for each in value]
+    if _is_meant_for_training(value):
+        raise ValueError(
+            f"{name!r} was given a value that tracks gradients, but the layer would copy it, and "
+            "it would never train. To use its present value, pass plain numbers, as from "
+            "`.detach()`. To train one of a formula's parameters, name it in `learn`, or pass one "
+            "nn.Parameter to a torch layer or one nnx.Param to an NNX layer."
+        )
+    return value
+
+
+def _is_meant_for_training(value: Any) -> bool:
+    """By the marks of torch, Keras and NNX, none of which need be imported."""
+    return (
+        getattr(value, "requires_grad", False) is True
+        or getattr(value, "trainable", False) is True
+        or any(kind.__name__ == "Param" for kind in type(value).__mro__)
+    )
 
 
 def integer(name: str, value: Any, *, at_least: int | None = None) -> int:
@@ -58,10 +90,10 @@ def check_names_are_free(f: Formula, names: Iterable[str], taken: Callable[[str]
         )
 
 
-def names_to_learn(f: Formula, learn: Learn) -> set[str]:
+def names_to_learn(f: Formula, learn: Learn, given: Mapping[str, Any]) -> set[str]:
     """Resolve the `learn` keyword."""
     if learn is None:
-        return set(f.learned)
+        return {*f.learned, *(name for name in given if isinstance(given[name], Trainable))}
     if isinstance(learn, bool):
         return set(f.defaults) if learn else set()
     if not isinstance(learn, Iterable):
@@ -75,6 +107,7 @@ def names_to_learn(f: Formula, learn: Learn) -> set[str]:
 
 def start(name: str, value: Any, features: int | None, *, is_list: bool) -> Start:
     """An initializer as it is, or numbers as an array whose last axis is the channels' or 1."""
+    value = value.array if isinstance(value, Trainable) else constant(name, value)
     if callable(value):
         return value
     array = value.array if isinstance(value, Traced) else _numbers(name, value)
@@ -99,6 +132,21 @@ def _numbers(name: str, value: Any) -> np.ndarray:
     if np.isnan(array).any():
         raise ValueError(f"{name!r} was given NaN. Give it a number.")
     return array.astype(np.float64)
+
+
+def check_trainable(name: str, value: Trainable, shape: tuple[int, ...] | None) -> None:
+    """Refuse a parameter that cannot be the stored one, which has `shape` if it is learned."""
+    if shape is None:
+        raise ValueError(
+            f"{name!r} was given a trainable parameter, but `learn` leaves it out. Name it in "
+            "`learn`, or pass plain numbers to keep it fixed."
+        )
+    if tuple(value.parameter.shape) != shape:
+        raise ValueError(
+            f"{name!r} was given a trainable parameter of shape {tuple(value.parameter.shape)}, "
+            f"but this layer stores it with shape {shape}. Create it with that shape, or pass "
+            "plain numbers for the layer's own parameter to start from."
+        )
 
 
 def check_domain(name: str, values: np.ndarray, domain: tuple[float, float]) -> None:

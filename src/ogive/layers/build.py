@@ -9,7 +9,7 @@ import numpy as np
 import ogive
 from ogive.formulas import Formula
 from ogive.layers import arguments
-from ogive.layers.arguments import Learn, Start
+from ogive.layers.arguments import Learn, Start, Trainable
 from ogive.layers.spec import Spec
 from ogive.layers.storage import UNBOUNDED, Reading, on_stored_values, raw_scale
 from ogive.statistics.moments import require_defined
@@ -17,7 +17,10 @@ from ogive.statistics.moments import require_defined
 Built = tuple[Spec, dict[str, Start]]
 
 # The keywords of all adapters together, so that a formula fits every framework or none.
-_KEYWORDS = {"f", "features", "axis", "learn", "dtype", "device", "param_dtype", "rngs", "key"}
+_KEYWORDS = {
+    *("f", "features", "axis", "learn", "inplace"),
+    *("dtype", "device", "param_dtype", "rngs", "key"),
+}
 _GATED_KEYWORDS = _KEYWORDS | {"gate_first"}
 _NORMALIZED_KEYWORDS = _KEYWORDS | {
     *("bias", "scale", "bias_init", "scale_init"),
@@ -30,7 +33,7 @@ def activation(
 ) -> Built:
     """An `Activation` layer."""
     f = arguments.formula(f, _KEYWORDS, params)
-    learned = arguments.names_to_learn(f, learn)
+    learned = arguments.names_to_learn(f, learn, params)
     return _assemble(f, f, features, axis, params, learned, _reflections(f.domains, learned))
 
 
@@ -67,7 +70,7 @@ def normalized(
     """A `Normalized` layer."""
     f = arguments.formula(f, _NORMALIZED_KEYWORDS, params)
     features = arguments.integer("features", features, at_least=1)
-    learned = arguments.names_to_learn(f, learn)
+    learned = arguments.names_to_learn(f, learn, params)
     readings = _reflections(f.moment_domains, learned)
     starts = _starts(f, features, params)
     require_defined(f, {name: each for name, each in starts.items() if _is_known(each)})
@@ -85,6 +88,7 @@ def normalized(
     inits = {"bias": bias_init, "scale": scale_init}
     values |= {name: init for name, init in inits.items() if init is not None}
 
+    min_std = arguments.constant("min_std", min_std)
     whole = ogive.normalized(f, min_std=min_std, norm_grad_block=norm_grad_block)
     return _assemble(f, whole, features, axis, {**params, **values}, learned, readings)
 
@@ -122,6 +126,9 @@ def _assemble(
             fixed_per_channel[name] = _frozen(start)
         elif (value := _frozen(start[..., 0])) != defaults[name]:
             fixed[name] = value  # passed at run time, so that a new value compiles nothing
+        if isinstance(given.get(name), Trainable):
+            arguments.check_trainable(name, given[name], shapes.get(name))
+            starts[name] = given[name]
 
     ordered_readings = tuple(sorted(readings.items()))
     spec = Spec(

@@ -2,11 +2,12 @@
 
 from math import isfinite
 
-from ogive.layers.arguments import integer
+from ogive.layers.arguments import constant, integer
 
 
 def slope_range(lower: float, upper: float) -> tuple[float, float]:
     """The bounds of RReLU's slope."""
+    lower, upper = constant("lower", lower), constant("upper", upper)
     if not (isfinite(lower) and isfinite(upper) and lower <= upper):
         raise ValueError(f"RReLU needs finite bounds with lower <= upper, not {lower} and {upper}.")
     return float(lower), float(upper)

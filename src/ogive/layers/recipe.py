@@ -27,7 +27,7 @@ def checked_centre(centre: bool, fan_in: int) -> bool:
 
 
 def checked_share(share: float) -> float:
-    if not 0 <= share <= 1:
+    if not 0 <= arguments.constant("share", share) <= 1:
         raise ValueError(
             f"`share` is the branch's share of the variance, from 0 to 1, not {share!r}. "
             "Use 0.5 for a few blocks, and 1 / blocks for many."
@@ -67,6 +67,8 @@ def stack(
     sizes = {"in_features": in_features, "out_features": out_features}
     for name, size in (sizes | {"width": width, "depth": depth}).items():
         arguments.integer(name, size, at_least=1)
+    for name, value in params.items():
+        arguments.constant(name, value)  # each layer learns a copy of its own
     bias, scale = tailor(f, max(depth, _LEAST_TAILORED_DEPTH), zeta=zeta, **params)
     # A step of Adam changes the stack by about rate · width · depth / norm, as the layers of a
     # nearly linear stack all push the same way. Long rows slow them, and leave the head its pace.

@@ -8,10 +8,37 @@ from torch import Tensor, nn
 from ogive.formulas import Formula
 from ogive.layers import build
 from ogive.layers.arguments import Learn
-from ogive.torch.base import Device, FormulaLayer, is_fx_leaf, record_fx_leaf
+from ogive.torch import per_sample
+from ogive.torch.base import (
+    Device,
+    FormulaLayer,
+    is_fx_leaf,
+    mark,
+    mark_all,
+    overwrite,
+    record_fx_leaf,
+)
 
 
-class Activation(FormulaLayer):
+class _Elementwise(FormulaLayer):
+    inplace = False  # also for pickles from before the keyword
+
+    def forward(self, x: Tensor) -> Tensor:
+        if is_fx_leaf(self, x):
+            return record_fx_leaf(self, x)
+        return overwrite(x, self._compute) if self.inplace else self._compute(x)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (", inplace=True" if self.inplace else "")
+
+    def _compute(self, x: Tensor) -> Tensor:
+        arrays = self._arrays()
+        if arrays and per_sample.is_asked_of(arrays):
+            return per_sample.call(self.spec.apply, arrays, x)
+        return self.spec.apply(x, arrays)
+
+
+class Activation(_Elementwise):
     """An activation in which any parameter is fixed, learned and shared, or learned per channel.
 
     Args:
@@ -19,9 +46,11 @@ class Activation(FormulaLayer):
         features: The number of channels. With None, all channels share each parameter.
         axis: The input's channel axis.
         learn: True, False or the names to learn. By default, those that `f` declares as learned.
-        device, dtype: Those of the parameters. The output has the input's.
+        inplace: Whether to write the output over the input. It costs time and saves nothing.
+        device, dtype: Those of the parameters that the layer creates. The output has the input's.
         **params: Values of `f`'s parameters, as numbers or per-channel arrays. A learned one
             starts there, and may also be given an initializer such as `torch.nn.init.uniform_`.
+            An `nn.Parameter` becomes the layer's own, as the same object.
     """
 
     def __init__(
@@ -31,16 +60,14 @@ class Activation(FormulaLayer):
         *,
         axis: int = 1,
         learn: Learn = None,
+        inplace: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
         **params: Any,
     ) -> None:
-        super().__init__(build.activation(f, features, axis, learn, params), device, dtype)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if is_fx_leaf(self, x):
-            return record_fx_leaf(self, x)
-        return self.spec.apply(x, self._arrays())
+        built = build.activation(f, features, axis, learn, mark_all(params))
+        super().__init__(built, device, dtype)
+        self.inplace = inplace
 
 
 class Gated(FormulaLayer):
@@ -62,15 +89,25 @@ class Gated(FormulaLayer):
         dtype: torch.dtype | None = None,
         **params: Any,
     ) -> None:
-        super().__init__(build.gated(f, features, axis, gate_first, learn, params), device, dtype)
+        built = build.gated(f, features, axis, gate_first, learn, mark_all(params))
+        super().__init__(built, device, dtype)
 
     def forward(self, x: Tensor, value: Tensor | None = None) -> Tensor:
         if is_fx_leaf(self, x):
             return record_fx_leaf(self, x, value)
-        return self.spec.apply_gated(x, value, self._arrays())
+        arrays = self._arrays()
+        if arrays and per_sample.is_asked_of(arrays):
+            return per_sample.call(self.spec.apply_gated, arrays, x, value)
+        if value is not None and per_sample.is_replayed(self):
+            raise ValueError(
+                "Opacus replays a layer on its first input alone, so it cannot train this layer's "
+                "parameters on a separate gate and value. Pass one packed array, or use "
+                "grad_sample_mode='ew'."
+            )
+        return self.spec.apply_gated(x, value, arrays)
 
 
-class Normalized(FormulaLayer):
+class Normalized(_Elementwise):
     """(f(scale · x + bias) − mean) / max(std, min_std), with exact moments for standard normal x.
 
     It uses no batch statistics, and is the same in training and evaluation.
@@ -86,7 +123,7 @@ class Normalized(FormulaLayer):
             `torch.nn.init.normal_`. By default the bias starts at 0 and the scale in use at 1.
         min_std: The floor under the standard deviation.
         depth: Start from the bias and scale that suit a plain stack this deep (`ogive.tailor`).
-        learn, device, dtype, **params: As for `Activation`.
+        learn, inplace, device, dtype, **params: As for `Activation`.
     """
 
     bias: nn.Parameter | None
@@ -107,6 +144,7 @@ class Normalized(FormulaLayer):
         min_std: float = 1e-3,
         depth: int | None = None,
         learn: Learn = None,
+        inplace: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
         **params: Any,
@@ -116,26 +154,22 @@ class Normalized(FormulaLayer):
             features,
             axis,
             learn,
-            params,
+            mark_all(params),
             bias=bias,
             scale=scale,
             softplus=softplus,
             norm_grad_block=norm_grad_block,
-            bias_init=bias_init,
-            scale_init=scale_init,
+            bias_init=mark(bias_init),
+            scale_init=mark(scale_init),
             min_std=min_std,
             depth=depth,
         )
         super().__init__(built, device, dtype)
+        self.inplace = inplace
         if not bias:
             self.register_parameter("bias", None)
         if not scale:
             self.register_parameter("scale", None)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if is_fx_leaf(self, x):
-            return record_fx_leaf(self, x)
-        return self.spec.apply(x, self._arrays())
 
 
 class BiasReluNorm(Normalized):

@@ -1,7 +1,7 @@
 """The module that holds the parameters of a spec."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,22 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from ogive.layers import arguments
+from ogive.layers.arguments import Traced, Trainable
 from ogive.layers.build import Built
 
 Device = torch.device | str | int | None
+
+
+def mark(value: Any) -> Any:
+    """A start as it is, or marked if it is a parameter that trains."""
+    if isinstance(value, nn.Parameter) and value.requires_grad:
+        return Trainable(value, Traced(value) if value.is_meta else value.detach())
+    return value
+
+
+def mark_all(params: dict[str, Any]) -> dict[str, Any]:
+    """`mark` for each of a formula's parameters."""
+    return {name: mark(value) for name, value in params.items()}
 
 
 class FormulaLayer(nn.Module):
@@ -22,19 +35,19 @@ class FormulaLayer(nn.Module):
         super().__init__()
         self.spec, starts = built
         fixed = {name: np.array(values) for name, values in self.spec.fixed_per_channel}
-        self._starts = {
-            name: _Initializer(start) if callable(start) else start
-            for name, start in (starts | fixed).items()
-        }
+        self._starts = {name: _kept(start) for name, start in (starts | fixed).items()}
         arguments.check_names_are_free(
             self.spec.activation, self._starts, lambda name: hasattr(self, name)
         )
         for name, shape in self.spec.learned:
-            empty = torch.empty(shape, device=device, dtype=dtype)
-            self.register_parameter(name, nn.Parameter(empty))
+            if isinstance(starts[name], Trainable):
+                self.register_parameter(name, starts[name].parameter)
+            else:
+                empty = torch.empty(shape, device=device, dtype=dtype)
+                self.register_parameter(name, nn.Parameter(empty))
         for name, values in fixed.items():
             self.register_buffer(name, torch.empty(values.shape, device=device, dtype=dtype))
-        self.reset_parameters()
+        self._reset(name for name in self._starts if not isinstance(starts.get(name), Trainable))
 
     @property
     def features(self) -> int | None:
@@ -46,15 +59,9 @@ class FormulaLayer(nn.Module):
         """The input's channel axis."""
         return self.spec.axis
 
-    @torch.no_grad()
     def reset_parameters(self) -> None:
         """Set every parameter to its start again, drawing anew from an initializer."""
-        for name, tensor in self._arrays().items():
-            start = self._starts[name]
-            if callable(start):
-                start(tensor)
-            else:
-                copy_into(tensor, torch.tensor(start, dtype=tensor.dtype, device=tensor.device))
+        self._reset(self._starts)
 
     def values_in_use(self) -> dict[str, Any]:
         """Each parameter as the activation sees it: after softplus, and inside its domain."""
@@ -63,9 +70,31 @@ class FormulaLayer(nn.Module):
     def extra_repr(self) -> str:
         return self.spec.describe()
 
+    @torch.no_grad()
+    def _reset(self, names: Iterable[str]) -> None:
+        for name in names:
+            tensor, start = getattr(self, name), self._starts[name]
+            if callable(start):
+                start(tensor)
+            elif start is not None:
+                copy_into(tensor, torch.tensor(start, dtype=tensor.dtype, device=tensor.device))
+
     def _arrays(self) -> dict[str, Tensor]:
         held: dict[str, Any] = self._parameters  # several times quicker than Module.__getattr__
         return {name: held[name] if name in held else getattr(self, name) for name in self._starts}
+
+
+def _kept(start: Any) -> Any:
+    """What `reset_parameters` needs of a start. A parameter on the meta device has no values."""
+    if isinstance(start, Trainable):
+        return None if isinstance(start.array, Traced) else np.array(start.array.tolist())
+    return _Initializer(start) if callable(start) else start
+
+
+def overwrite(x: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
+    """Write `compute(x)` over x, as a built-in with `inplace=True` does."""
+    # A backward pass needs the input as it was.
+    return x.copy_(compute(x.clone() if torch.is_grad_enabled() else x))
 
 
 def is_fx_leaf(layer: nn.Module, x: Any) -> bool:

@@ -1,6 +1,6 @@
 """The layers around a normalized activation, which keep its input standard normal."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from ogive.formulas import Formula, unit_weights
 from ogive.layers import recipe
 from ogive.layers.recipe import residual
 from ogive.statistics.tailor import DEFAULT_ZETA
+from ogive.torch import per_sample
 from ogive.torch.activations import Normalized
 from ogive.torch.base import Device, copy_into
 
@@ -18,19 +19,40 @@ torch.fx.wrap("unit_weights")
 
 
 class _UnitWeights(nn.Module):
-    """Goes before a torch layer with a `weight`, in a class's bases."""
+    """A layer with the attributes of a plain one of torch's, but not of its class.
 
+    Adapters, quantizers and fusers take `.weight` of any `nn.Linear` for the weights in use.
+    """
+
+    _plain: ClassVar[Any]
     weight: Tensor
     bias: Any
-    init_norm: float
-    centre: bool
+
+    def __init__(
+        self, *args: Any, device: Device, dtype: Any, init_norm: float, centre: bool
+    ) -> None:
+        super().__init__()
+        plain = self._plain(*args, device="meta", dtype=dtype)
+        vars(self).update(vars(plain))
+        for name, blank in plain.named_parameters():
+            empty = torch.empty(blank.shape, device=device, dtype=dtype)
+            self.register_parameter(name, nn.Parameter(empty))
+        self.init_norm = recipe.checked_init_norm(init_norm)
+        self.centre = recipe.checked_centre(centre, self.weight.shape[1:].numel())
+        self.reset_parameters()
+
+    def forward(self, input: Tensor) -> Tensor:
+        arrays = {"weight": self.weight, "bias": self.bias}
+        if per_sample.is_asked_of(arrays):
+            return per_sample.call(self._compute, arrays, input)
+        return self._compute(input, arrays)
 
     def unit_weight(self) -> Tensor:
         """The weights in use. `.weight` holds the raw ones."""
         return unit_weights(self.weight, outputs_first=True, centre=self.centre)
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + (", centre=True" if self.centre else "")
+        return self._plain.extra_repr(self) + (", centre=True" if self.centre else "")
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -44,15 +66,50 @@ class _UnitWeights(nn.Module):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # torch's own fusers check no class. They work in evaluation mode, and assign the result.
+        if name == "weight" and not self.training and _rescales(self._parameters.get(name), value):
+            raise ValueError(
+                f"The new weights only rescale each output, as fusing a BatchNorm does, and "
+                f"{type(self).__name__} would divide that factor out again. Copy `unit_weight()` "
+                f"and the bias into an nn.{self._plain.__name__}, and fuse that."
+            )
+        super().__setattr__(name, value)
 
-class UnitLinear(_UnitWeights, nn.Linear):
-    """`nn.Linear` that divides each output's weights by their norm at every call.
+    def _compute(self, x: Tensor, arrays: dict[str, Any]) -> Tensor:
+        weight = unit_weights(arrays["weight"], outputs_first=True, centre=self.centre)
+        return self._product(x, weight, arrays["bias"])
+
+    def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+
+@torch.no_grad()
+def _rescales(old: Any, new: Any) -> bool:
+    """Whether each row of `new` is a multiple of that of `old`, and not all the same as it."""
+    if not (type(old) is type(new) is nn.Parameter) or old is new or old.is_meta:
+        return False
+    if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
+        return False
+    rounding = 4 * max(torch.finfo(old.dtype).eps, 1e-5)
+    old, new = old.flatten(1).float(), new.flatten(1).float()
+    factor = ((old * new).sum(1, True) / (old * old).sum(1, True)).nan_to_num(1)
+    is_multiple = (new - factor * old).norm(dim=1) <= rounding * new.norm(dim=1)
+    return bool(is_multiple.all() and ((factor - 1).abs() > 1e-5).any())
+
+
+class UnitLinear(_UnitWeights):
+    """Like `nn.Linear`, but it divides each output's weights by their norm at every call.
 
     The weights start orthogonal. There is no bias unless asked for: the activation holds it.
     `init_norm` scales the raw weights' start. That leaves the output as it is, and divides the
     rate at which Adam turns the weights by `init_norm` (SGD's by its square).
     `centre` subtracts the mean of each output's weights first, which can help convolutions.
     """
+
+    _plain = nn.Linear
+    in_features: int
+    out_features: int
 
     def __init__(
         self,
@@ -65,17 +122,14 @@ class UnitLinear(_UnitWeights, nn.Linear):
         init_norm: float = 1.0,
         centre: bool = False,
     ) -> None:
-        self.init_norm = recipe.checked_init_norm(init_norm)
-        super().__init__(in_features, out_features, bias, device, dtype)
-        self.centre = recipe.checked_centre(centre, in_features)
+        sizes = (in_features, out_features, bias)
+        super().__init__(*sizes, device=device, dtype=dtype, init_norm=init_norm, centre=centre)
 
-    def forward(self, input: Tensor) -> Tensor:
-        return nn.functional.linear(input, self.unit_weight(), self.bias)
+    def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return nn.functional.linear(x, weight, bias)
 
 
 class _UnitConv(_UnitWeights):
-    _conv_forward: Any
-
     def __init__(
         self,
         in_channels: int,
@@ -93,27 +147,36 @@ class _UnitConv(_UnitWeights):
         init_norm: float = 1.0,
         centre: bool = False,
     ) -> None:
-        self.init_norm = recipe.checked_init_norm(init_norm)
         window = (kernel_size, stride, padding, dilation)
-        super().__init__(
-            in_channels, out_channels, *window, groups, bias, padding_mode, device, dtype
-        )
-        self.centre = recipe.checked_centre(centre, self.weight.shape[1:].numel())
+        sizes = (in_channels, out_channels, *window, groups, bias, padding_mode)
+        super().__init__(*sizes, device=device, dtype=dtype, init_norm=init_norm, centre=centre)
 
-    def forward(self, input: Tensor) -> Tensor:
-        return self._conv_forward(input, self.unit_weight(), self.bias)
-
-
-class UnitConv1d(_UnitConv, nn.Conv1d):
-    """`nn.Conv1d` in which each output channel's filter has norm 1. See `UnitLinear`."""
-
-
-class UnitConv2d(_UnitConv, nn.Conv2d):
-    """`nn.Conv2d` in which each output channel's filter has norm 1. See `UnitLinear`."""
+    def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not per_sample.has_no_samples(x):
+            return self._plain._conv_forward(self, x, weight, bias)
+        # vmap makes a group of each sample, and torch refuses 0 groups. No value is ever read.
+        blanks = (torch.empty(each.shape, device="meta") for each in (x, weight))
+        shape = self._plain._conv_forward(self, *blanks, None).shape
+        used = [each.flatten().sum(0, True) for each in (x, weight, bias) if each is not None]
+        return sum(used[1:], used[0]).expand(shape)
 
 
-class UnitConv3d(_UnitConv, nn.Conv3d):
-    """`nn.Conv3d` in which each output channel's filter has norm 1. See `UnitLinear`."""
+class UnitConv1d(_UnitConv):
+    """Like `nn.Conv1d`, but each output channel's filter has norm 1. See `UnitLinear`."""
+
+    _plain = nn.Conv1d
+
+
+class UnitConv2d(_UnitConv):
+    """Like `nn.Conv2d`, but each output channel's filter has norm 1. See `UnitLinear`."""
+
+    _plain = nn.Conv2d
+
+
+class UnitConv3d(_UnitConv):
+    """Like `nn.Conv3d`, but each output channel's filter has norm 1. See `UnitLinear`."""
+
+    _plain = nn.Conv3d
 
 
 class Residual(nn.Module):

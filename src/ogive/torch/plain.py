@@ -6,26 +6,34 @@ from torch import Tensor, nn
 from ogive import k_sparse, maxout, prelu
 from ogive.layers import plain
 from ogive.layers.arguments import integer
-from ogive.torch.base import is_fx_leaf, record_fx_leaf
+from ogive.torch.base import is_fx_leaf, overwrite, record_fx_leaf
 
 
 class RReLU(nn.Module):
     """`prelu` with a uniform random slope for each element, and the mean slope in evaluation."""
 
-    def __init__(self, lower: float = 1 / 8, upper: float = 1 / 3) -> None:
+    inplace = False  # also for pickles from before the keyword
+
+    def __init__(self, lower: float = 1 / 8, upper: float = 1 / 3, inplace: bool = False) -> None:
         super().__init__()
         self.lower, self.upper = plain.slope_range(lower, upper)
+        self.inplace = inplace
 
     def forward(self, x: Tensor) -> Tensor:
         if is_fx_leaf(self, x):
             return record_fx_leaf(self, x)
+        return overwrite(x, self._compute) if self.inplace else self._compute(x)
+
+    def extra_repr(self) -> str:
+        return f"lower={self.lower}, upper={self.upper}" + (
+            ", inplace=True" if self.inplace else ""
+        )
+
+    def _compute(self, x: Tensor) -> Tensor:
         if not self.training:
             return prelu(x, alpha=(self.lower + self.upper) / 2)
         slopes = torch.empty_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
         return prelu(x, alpha=slopes.uniform_(self.lower, self.upper))
-
-    def extra_repr(self) -> str:
-        return f"lower={self.lower}, upper={self.upper}"
 
 
 class Maxout(nn.Module):

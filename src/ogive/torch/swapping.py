@@ -1,10 +1,12 @@
 """Replace a model's activation modules with ogive's."""
 
+import copy
 import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ogive import prelu
@@ -16,22 +18,72 @@ from ogive.torch.plain import RReLU
 Converter = Callable[[Any], nn.Module | None]
 
 
-class InPlaceActivation(Activation):
-    """What `swap` makes of a module with `inplace=True`: it writes its result over its input."""
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_DENSE = (Tensor, nn.Parameter)
 
-    def forward(self, x: Tensor) -> Tensor:
-        if is_fx_leaf(self, x):
+
+class _Swapped(nn.Module):
+    """Goes before one of our layers. It has the attributes of the module that it stands for, and
+    leaves to that module's `forward` whatever is not one dense floating-point tensor."""
+
+    _original: Any
+    _settings: frozenset[str] = frozenset()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        x, *others = *args, *kwargs.values()
+        if not others and _is_for_kernels(x):
+            return super().forward(x)
+        if not others and is_fx_leaf(self, x):
             return record_fx_leaf(self, x)
-        return x.copy_(super().forward(x.clone()))  # the backward pass needs the input as it was
+        return self._original.forward(self, *args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in self._settings:  # the formula was chosen for the old value
+            self._restore()
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        return copy.copy(self)._restore()
+
+    def _get_name(self) -> str:
+        return type(self).__name__.removeprefix("Swapped")
+
+    def _restore(self) -> nn.Module:
+        """Turn into the original module again."""
+        self.__class__ = self._original
+        for name in ("_original", "_settings", "spec", "_starts"):
+            vars(self).pop(name, None)
+        return self
+
+
+class SwappedActivation(_Swapped, Activation):
+    """What `swap` makes of most modules."""
+
+
+class SwappedGated(_Swapped, Gated):
+    """What `swap` makes of `nn.GLU`."""
+
+
+class SwappedRReLU(_Swapped, RReLU):
+    """What `swap` makes of `nn.RReLU`."""
+
+
+class InPlaceActivation(Activation):
+    """Pickles of the first release name this class."""
+
+    inplace = True
 
 
 class InPlaceRReLU(RReLU):
-    """The same for `RReLU`."""
+    """Pickles of the first release name this class."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        if is_fx_leaf(self, x):
-            return record_fx_leaf(self, x)
-        return x.copy_(super().forward(x.clone()))
+    inplace = True
+
+
+def _is_for_kernels(x: Any) -> bool:
+    return (
+        type(x) in _DENSE and x.dtype in _FLOATS and x.layout is torch.strided and not x.is_nested
+    )
 
 
 def swap(model: nn.Module, *, keep_inplace: bool = True) -> dict[str, str]:
@@ -39,7 +91,8 @@ def swap(model: nn.Module, *, keep_inplace: bool = True) -> dict[str, str]:
 
     The model keeps its parameters, as the same objects under the same names, and gains none.
     Subclasses, which may compute something else, and calls of plain functions stay as they are.
-    So does a module with hooks, with a warning.
+    So does a module with hooks, with a warning. A new module has the old one's attributes, and
+    runs the old code on what ogive does not compute, such as integers and nested tensors.
 
     Args:
         model: The model to change.
@@ -78,8 +131,12 @@ def _replacement(old: nn.Module, keep_inplace: bool) -> nn.Module | None:
     new = convert(old)
     if new is None:
         return None
-    if keep_inplace and getattr(old, "inplace", False):
-        new.__class__ = InPlaceRReLU if isinstance(new, RReLU) else InPlaceActivation
+    own = {name: value for name, value in vars(old).items() if name not in vars(nn.Module())}
+    vars(new).update(own, _original=type(old), _settings=_SETTINGS.intersection(own))
+    for table in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
+        getattr(new, table).update(getattr(old, table))
+    if not keep_inplace and "inplace" in own:
+        vars(new)["inplace"] = False
     return new.train(old.training)
 
 
@@ -91,7 +148,7 @@ def _converter(module: nn.Module) -> Converter | None:
 
 def _fixed(name: str, **attributes: str) -> Converter:
     """Convert to the formula `name`, with its parameters read from the old module's attributes."""
-    return lambda old: Activation(
+    return lambda old: SwappedActivation(
         name, learn=False, **{ours: getattr(old, theirs) for ours, theirs in attributes.items()}
     )
 
@@ -103,23 +160,32 @@ def _prelu_with_weight() -> Formula:
 
 
 def _prelu(old: nn.PReLU) -> nn.Module:
-    features = old.num_parameters if old.num_parameters > 1 else None
-    new = Activation(_prelu_with_weight(), features, learn=True, weight=old.init)
-    new.weight = old.weight
-    return new
+    features = old.weight.numel() if old.weight.numel() > 1 else None
+    return SwappedActivation(_prelu_with_weight(), features, learn=True, weight=old.init)
 
 
 def _softplus(old: nn.Softplus) -> nn.Module | None:
     # Below torch's default, the switch to the identity shows in float32: another function.
-    return Activation("softplus", beta=old.beta) if old.threshold >= 20 else None
+    return SwappedActivation("softplus", beta=old.beta) if old.threshold >= 20 else None
 
 
+def _relu6(old: nn.ReLU6) -> nn.Module | None:
+    return SwappedActivation("relu6") if (old.min_val, old.max_val) == (0, 6) else None
+
+
+# The attributes that the modules below compute with.
+_SETTINGS = frozenset(
+    {
+        *("act", "alpha", "approximate", "beta", "dim", "lambd", "max_val", "min_val"),
+        *("negative_slope", "precomputed_constant", "threshold", "value"),
+    }
+)
 _CONVERTERS: dict[str, dict[str, Converter]] = {
     "torch.nn.modules.activation": {
         "CELU": _fixed("celu", alpha="alpha"),
         "ELU": _fixed("elu", alpha="alpha"),
-        "GELU": lambda old: Activation("gelu_tanh" if old.approximate == "tanh" else "gelu"),
-        "GLU": lambda old: Gated("sigmoid", axis=old.dim),
+        "GELU": lambda old: SwappedActivation("gelu_tanh" if old.approximate == "tanh" else "gelu"),
+        "GLU": lambda old: SwappedGated("sigmoid", axis=old.dim),
         "Hardshrink": _fixed("hard_shrink", lambd="lambd"),
         "Hardsigmoid": _fixed("hard_sigmoid"),
         "Hardswish": _fixed("hard_swish"),
@@ -128,9 +194,9 @@ _CONVERTERS: dict[str, dict[str, Converter]] = {
         "LogSigmoid": _fixed("log_sigmoid"),
         "Mish": _fixed("mish"),
         "PReLU": _prelu,
-        "RReLU": lambda old: RReLU(old.lower, old.upper),
+        "RReLU": lambda old: SwappedRReLU(old.lower, old.upper),
         "ReLU": _fixed("relu"),
-        "ReLU6": _fixed("relu6"),
+        "ReLU6": _relu6,
         "SELU": _fixed("selu"),
         "SiLU": _fixed("silu"),
         "Sigmoid": _fixed("sigmoid"),
