@@ -13,7 +13,7 @@ from ogive.formulas import Formula, Real, activation
 from ogive.graph import ops
 from ogive.graph.node import Node, select, var
 from ogive.graph.ops import precise, stop_gradient
-from ogive.graph.program import Family, program
+from ogive.graph.program import Family, Program, program
 from ogive.lowering import polynomials
 
 __all__ = [
@@ -62,9 +62,16 @@ tanh, sigmoid, softplus = _primitive(ops.tanh), _primitive(ops.sigmoid), _primit
 erf, erfc, ndtr = _primitive(ops.erf), _primitive(ops.erfc), _primitive(ops.ndtr)
 
 
-def _choice(name: str, build: Callable[..., Node]) -> Callable[..., Real]:
-    """`build` on symbols, and its program on numbers and arrays."""
-    family = Family(f"math:{name}", lambda count: program(count, [build(*map(var, range(count)))]))
+def _choice(
+    name: str, build: Callable[..., Node], strict_in: slice = slice(None)
+) -> Callable[..., Real]:
+    """`build` on symbols, and its program on numbers and arrays, where NaN gives NaN."""
+
+    def on_arrays(count: int) -> Program:
+        inputs = [var(i) for i in range(count)]
+        return program(count, [ops.guarded(inputs[strict_in], build(*inputs))])
+
+    family = Family(f"math:{name}", on_arrays)
 
     def function(*values: Real) -> Real:
         if any(type(value) is Node for value in values):
@@ -74,7 +81,8 @@ def _choice(name: str, build: Callable[..., Node]) -> Callable[..., Real]:
     return function
 
 
-_where = _choice("where", lambda if_true, if_false, test: select(test, if_true, if_false))
+# A branch that is not taken is no input of the result.
+_where = _choice("where", lambda yes, no, test: select(test, yes, no), strict_in=slice(2, 3))
 _max, _min = _choice("max", ops.maximum), _choice("min", ops.minimum)
 _clip = _choice("clip", ops.clip)
 

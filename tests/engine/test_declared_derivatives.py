@@ -1,5 +1,7 @@
 """Derivatives that a formula declares replace the derived ones, everywhere and to every order."""
 
+import functools
+
 import numpy as np
 import pytest
 from scipy.special import expit
@@ -74,3 +76,42 @@ def test_stop_gradient_passes_the_value_only():
 def test_bad_declarations_fail_at_the_decorator(options, message):
     with pytest.raises(ValueError, match=message):
         og.activation(**options)(lambda x, alpha=1.0, c=(1.0,): alpha * x + c[0])
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        (lambda output: output * (1 - output), 6 * -5),
+        (lambda output, x: output - x, 4),
+        (lambda alpha: alpha, 3),
+        (lambda alpha, t: alpha - t, 1),
+        (lambda u, alpha: alpha - u, 1),
+        (lambda *, output, alpha: output - alpha, 3),
+        (lambda alpha, output, /: output - alpha, 3),
+        (lambda x, k=7, alpha=100: k * alpha, 21),
+        (lambda **all: all["output"] + all["x"], 8),
+        (lambda *args: args[0], 2),
+        (lambda: 1, 1),
+        (functools.partial(lambda x, alpha, output: alpha + output, alpha=10), 16),
+        (og.swish, 2 * expit(2)),
+    ],
+)
+def test_a_rules_arguments_are_what_they_are_named(rule, expected):
+    f = og.activation(lambda t, alpha=3.0: alpha * t, derivative=rule)
+    assert f.derivative()(2.0) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("function", "rule", "message"),
+    [
+        (lambda x: x, lambda y: y * (1 - y), "x for the formula's input, or output"),
+        (lambda x: x, lambda ouptut: ouptut, "Did you mean output"),
+        (lambda x: x, lambda g, x: g * x, "g is no parameter"),
+        (lambda x, alpha=1.0: x, lambda x, alpah=1.0: alpah, "Did you mean alpha"),
+        (lambda x, output=1.0: x, lambda x, output: output, "could mean"),
+        (lambda output: output, lambda output: output, "could mean"),
+    ],
+)
+def test_an_unclear_argument_of_a_rule_is_refused(function, rule, message):
+    with pytest.raises(og.TraceError, match=message):
+        og.activation(function, derivative=rule)

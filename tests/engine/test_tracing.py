@@ -1,6 +1,7 @@
 """What a formula may contain, and the errors for what it may not."""
 
 import math
+import numbers
 import pickle
 
 import numpy as np
@@ -38,6 +39,9 @@ PLAIN_PYTHON = {
     "comparisons as numbers": lambda x: x * (x > 0) + (x != 1) - 2 * (x <= -1),
     "powers": lambda x: x**3 + 2**x + (x * x + 1) ** -2 + abs(x) ** 0.5 + abs(x) ** 1.5 + x**0,
     "NumPy scalars": lambda x: np.float64(0.5) * x + np.int64(2),
+    "isinstance": lambda x: x * isinstance(x + 1, float) + isinstance(x, numbers.Real),
+    "not an array": lambda x: 0 if isinstance(x, np.ndarray | int) else x,
+    "membership": lambda x: 5 if x in (0, 1) else x,
     "constant": lambda x: 2,
 }
 
@@ -52,6 +56,13 @@ def halve_until_small(x):
     while x > 1:
         x = x / 2
     return x
+
+
+def log_or_zero(x):
+    try:
+        return math.log(x)
+    except ValueError:
+        return 0
 
 
 def spin(x):
@@ -71,6 +82,9 @@ def spin(x):
         (lambda x: x if x > 0 else None, "one number on every path"),
         (lambda x: (x, x), "one number on every path"),
         (lambda x: og.softmax(x), "no axis"),
+        (lambda x: 5 if x in {0, 1} else x, "in a set"),
+        (lambda x: {0: 1}.get(x - 1, x), "in a set"),
+        (log_or_zero, "needs the value"),
         (halve_until_small, "fixed number of steps"),
         (spin, "fixed number of steps"),
         (lambda: 1, "takes x first"),

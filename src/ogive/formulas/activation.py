@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -9,8 +10,11 @@ from typing import Any, ParamSpec, overload
 
 from ogive.formulas import parameters
 from ogive.formulas.formula import Domains, Formula, Real
+from ogive.formulas.parameters import Variant
+from ogive.formulas.rules import call_rule
+from ogive.formulas.snapshot import Snapshot
 from ogive.graph.node import Node, TraceError, decide, hole, make, var
-from ogive.graph.trace import trace
+from ogive.graph.trace import no_lookups, trace
 from ogive.graph.walk import Definition
 
 P = ParamSpec("P")
@@ -36,8 +40,8 @@ def activation(function: Callable[..., Real] | None = None, /, **options: Any) -
 
     Args:
         derivative: A function to use as the derivative in x, or a mapping from "x" and parameters'
-            names to such functions. They may be exact or surrogates. Each takes x, whichever of
-            the parameters it names, and the formula's value if it has an argument `output`.
+            names to such functions. They may be exact or surrogates. Each takes what its
+            arguments name: x, parameters, and the formula's value as `output`.
         smooth: Promises that the branches make no kink and that declared derivatives are exact,
             which lets the moments skip those branches.
         learned: The parameters that a layer learns by default.
@@ -59,7 +63,7 @@ def _formula(
     **settings: Any,
 ) -> Formula[...]:
     name = getattr(function, "__name__", type(function).__name__)
-    defaults = _defaults(function, name)
+    x_name, defaults = _signature(function, name)
     rules = {"x": derivative} if callable(derivative) else dict(derivative or {})
     for wrt in rules:
         if wrt != "x" and wrt not in defaults:
@@ -67,27 +71,53 @@ def _formula(
         if isinstance(defaults.get(wrt), tuple | list):
             raise ValueError(f"a derivative cannot be declared for the list {wrt}. Leave it out.")
 
-    if decide.get(None) is not None:  # another formula is being traced
-        _require_own_symbols(name, function, rules.values(), defaults)
+    def body_for(function: Rule, rules: Mapping[str, Rule]) -> Rule:
+        def with_rules(x: Node, /, **params: Any) -> Node:
+            arguments = [x, *parameters.leaves(params)]
+            given = x, var(len(arguments)), params, x_name
+            declared = {
+                params.get(wrt, x): trace(
+                    functools.partial(call_rule, rule, *given), f"its derivative in {wrt}"
+                )
+                for wrt, rule in rules.items()
+            }
+            value = trace(lambda: function(x, **params), "its value")
+            definition = Definition(value, tuple(map(declared.get, arguments)), smooth)
+            return make("call", *arguments, payload=definition)
 
-    def with_rules(x: Node, /, **params: Any) -> Node:
-        arguments = [x, *parameters.leaves(params)]
-        available = {"output": var(len(arguments))} | params
-        declared = {
-            params.get(wrt, x): trace(_bind(rule, x, available), f"its derivative in {wrt}")
-            for wrt, rule in rules.items()
-        }
-        value = trace(lambda: function(x, **params), "its value")
-        definition = Definition(value, tuple(map(declared.get, arguments)), smooth)
-        return make("call", *arguments, payload=definition)
+        return with_rules if rules or smooth else function
 
-    body = with_rules if rules or smooth else function
-    formula: Formula[...] = Formula(name, body, defaults, doc=function.__doc__, **settings)
-    formula.__module__ = getattr(function, "__module__", None) or __name__
+    module = getattr(function, "__module__", None) or ""
+    is_ours = module.startswith("ogive.")
+    body = body_for(function, rules)
+    if not is_ours and parameters.has_lists(defaults):
+        snapshot = Snapshot(function, rules)
+        body = _as_it_was(body, body_for(*snapshot.values), snapshot)
+    with contextlib.nullcontext() if is_ours else no_lookups:
+        if decide.get(None) is not None:  # another formula is being traced
+            _require_own_symbols(name, function, rules.values(), defaults, x_name)
+        formula: Formula[...] = Formula(name, body, defaults, doc=function.__doc__, **settings)
+    formula.__module__ = module or __name__
     return formula
 
 
-def _defaults(function: Callable[..., Real], name: str) -> dict[str, Any]:
+def _as_it_was(body: Rule, copied: Rule, snapshot: Snapshot) -> Rule:
+    """`body` for the lengths that it is first traced with, and its copy for any other."""
+    first: list[Variant] = []
+
+    def unchanged(x: Node, /, **params: Any) -> Real:
+        first[:] = first or [parameters.all_of(params)]
+        if parameters.all_of(params) == first[0]:
+            return body(x, **params)
+        snapshot.require_unchanged()
+        with no_lookups:
+            return copied(x, **params)
+
+    return unchanged
+
+
+def _signature(function: Callable[..., Real], name: str) -> tuple[str, dict[str, Any]]:
+    """What the function calls x, and its parameters' defaults."""
     arguments = list(inspect.signature(function).parameters.values())
     variadic = any(a.kind in (a.VAR_POSITIONAL, a.VAR_KEYWORD) for a in arguments)
     if not arguments or variadic or any(a.name == "x" for a in arguments[1:]):
@@ -95,11 +125,11 @@ def _defaults(function: Callable[..., Real], name: str) -> dict[str, Any]:
             f"cannot trace {name}: a formula takes x first and then named parameters, as in "
             "f(x, alpha=1.0)."
         )
-    return {argument.name: argument.default for argument in arguments[1:]}
+    return arguments[0].name, {argument.name: argument.default for argument in arguments[1:]}
 
 
 def _require_own_symbols(
-    name: str, function: Rule, rules: Iterable[Rule], defaults: Mapping[str, Any]
+    name: str, function: Rule, rules: Iterable[Rule], defaults: Mapping[str, Any], x_name: str
 ) -> None:
     """Raise if a function uses an enclosing formula's symbols, which would pass for its own."""
     own: list[Node] = []
@@ -111,17 +141,10 @@ def _require_own_symbols(
         return own[-1]
 
     x, params = fresh(), {key: fresh(default) for key, default in defaults.items()}
-    runs = [_bind(rule, x, {"output": fresh()} | params) for rule in rules]
+    runs = [functools.partial(call_rule, rule, x, fresh(), params, x_name) for rule in rules]
     for run in (lambda: function(x, **params), *runs):
         if trace(run, name).free - {symbol.payload for symbol in own}:
             raise TraceError(
                 f"the inner formula {name} uses an argument of the formula around it. Pass that "
                 "value as a parameter, or make the inner one a plain function"
             )
-
-
-def _bind(rule: Rule, x: Node, available: Mapping[str, Any]) -> Callable[[], Real]:
-    wanted = list(inspect.signature(rule).parameters.values())[1:]
-    if any(argument.kind is argument.VAR_KEYWORD for argument in wanted):
-        return lambda: rule(x, **available)
-    return lambda: rule(x, **{a.name: available[a.name] for a in wanted if a.name in available})

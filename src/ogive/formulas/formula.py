@@ -6,6 +6,7 @@ import functools
 import inspect
 import math
 import re
+import secrets
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, Self, TypeAlias, TypeVar
@@ -16,10 +17,18 @@ from ogive.formulas.parameters import Default, Symbols, Variant
 from ogive.frameworks.views import SAME, View
 from ogive.graph import kinks, ops
 from ogive.graph.derivatives import derivative
-from ogive.graph.node import Node, hole, make, var
+from ogive.graph.node import Node, TraceError, hole, make, var
 from ogive.graph.program import Family, Program, program
 from ogive.graph.trace import trace
-from ogive.graph.walk import Definition, Listing, digest, flatten, substitute, unflatten
+from ogive.graph.walk import (
+    Definition,
+    Listing,
+    definitions,
+    digest,
+    flatten,
+    substitute,
+    unflatten,
+)
 from ogive.memo import Memo, Registry
 
 Real: TypeAlias = Any  # a number, an array of any library, or a symbol
@@ -27,7 +36,13 @@ Domains: TypeAlias = Mapping[str, tuple[float, float]]
 P = ParamSpec("P")
 T = TypeVar("T")
 
+
+class _Graphs(dict[Variant, Node]):
+    """A formula's graph for each set of lengths of its lists."""
+
+
 _by_handle: Registry[Formula[...]] = Registry()
+_graphs_by_key: Registry[_Graphs] = Registry()
 
 
 class Formula(Generic[P]):
@@ -41,6 +56,8 @@ class Formula(Generic[P]):
         moment_domains: The same, narrowed to where the formula has moments.
     """
 
+    _derived_from: tuple[Formula[...], str] | None = None
+
     def __init__(
         self,
         name: str,
@@ -51,6 +68,7 @@ class Formula(Generic[P]):
         domains: Domains | None = None,
         moment_domains: Domains | None = None,
         doc: str | None = None,
+        _origin: str | None = None,
     ) -> None:
         self.name = self.__name__ = self.__qualname__ = name
         self.__doc__ = doc
@@ -70,10 +88,16 @@ class Formula(Generic[P]):
                     "with low below high."
                 )
         self._body = body
-        self._has_lists = any(isinstance(value, tuple) for value in self.defaults.values())
-        self._graphs: dict[Variant, Node] = {}
+        self._has_lists = parameters.has_lists(self.defaults)
+        self._graphs = _Graphs()
         graph = self._graph(parameters.all_of(self.defaults))
-        self.key = digest((name, self.defaults, flatten([graph])))
+        # No graph shows what a body does with lists of other lengths, so each is one of a kind.
+        self._origin = (_origin or secrets.token_hex(16)) if self._has_lists else None
+        self.key = digest((name, self.defaults, flatten([graph]), self._origin))
+        if not self._has_lists:
+            del self._body  # and with it all that it holds, such as the formula that it came from
+        # Equal formulas pool their graphs, as one from a pickle cannot trace more.
+        self._graphs = _graphs_by_key.intern(self.key, lambda: self._graphs)
         self._family = Family(self.key, self._program)
         # A key is the same for equal arithmetic, and a handle only for equal formulas.
         self._handle = digest((self.key, self.learned, self.domains, self.moment_domains))
@@ -153,11 +177,14 @@ class Formula(Generic[P]):
         home = sys.modules.get(self.__module__) if self.__module__.startswith("ogive.") else None
         if getattr(home, self.name, None) is self:
             return self.name
+        if self._derived_from:
+            return _derivative, self._derived_from
         # Anything else is stored as its graph, so it needs no function that pickle can import.
         graphs = {variant: flatten([graph]) for variant, graph in self._graphs.items()}
-        names = ("learned", "domains", "moment_domains")
+        names = ("learned", "domains", "moment_domains", "_origin")
         settings = {name: getattr(self, name) for name in names} | {"doc": self.__doc__}
-        return _restore, (self.name, graphs, dict(self.defaults), settings)
+        content = self.name, graphs, dict(self.defaults), settings
+        return _restore_after, (definitions(self._graphs.values()), *content)
 
     def _graph(self, variant: Variant) -> Node:
         if variant not in self._graphs:
@@ -172,7 +199,8 @@ class Formula(Generic[P]):
 
     def _program(self, variant: Variant) -> Program:
         symbols, count = parameters.symbols(self.name, self.defaults, variant, first=1)
-        return program(count, [ops.strict(var(0), self.inline(var(0), symbols))])
+        value = ops.strict(var(0), self.inline(var(0), symbols))
+        return program(count, [ops.guarded(parameters.leaves(symbols), value)])
 
     def _by_name(self, args: tuple[Any, ...], params: dict[str, Any]) -> dict[str, Any]:
         named = dict(zip(self.defaults, args, strict=False))
@@ -211,7 +239,7 @@ def _derivative(f: Formula[P], wrt: str) -> Formula[P]:
             variable = variable[index] if index < len(variable) else var(-1)
         return derivative(f.inline(x, params), variable)
 
-    return Formula(
+    result: Formula[P] = Formula(
         f"{f.name}_d{wrt}",
         body,
         f.defaults,
@@ -219,7 +247,15 @@ def _derivative(f: Formula[P], wrt: str) -> Formula[P]:
         domains=f.domains,
         moment_domains=f.moment_domains,
         doc=f"The derivative of {f.name} in {wrt}.",
+        _origin=digest((f.key, wrt)),
     )
+    if f._has_lists:  # its pickle then takes all the lengths that f's does
+        result._derived_from = f, wrt
+    return result
+
+
+def _restore_after(_: list[Definition], *content: Any) -> Formula[...]:
+    return _restore(*content)
 
 
 def _restore(
@@ -228,11 +264,17 @@ def _restore(
     defaults: dict[str, Default],
     settings: dict[str, Any],
 ) -> Formula[...]:
-    def body(x: Node, /, **params: Any) -> Node:
-        if parameters.all_of(params) not in graphs:
-            raise ValueError(
-                "a pickled formula takes only lists of the lengths that it was used with"
-            )
-        return unflatten(graphs[parameters.all_of(params)])[0]
+    known = {variant: unflatten(listing)[0] for variant, listing in graphs.items()}
 
-    return Formula(name, body, defaults, **settings)
+    def body(x: Node, /, **params: Any) -> Node:
+        if parameters.all_of(params) not in known:
+            raise TraceError(
+                "a pickled formula takes only lists of the lengths that it was used with. Call it "
+                "once with this length before it is saved"
+            )
+        return known[parameters.all_of(params)]
+
+    # A pickle of the first release has no origin, and is no more than its graphs.
+    formula: Formula[...] = Formula(name, body, defaults, **{"_origin": digest(graphs)} | settings)
+    formula._graphs.update(known)
+    return formula

@@ -69,6 +69,10 @@ def all_of(params: Mapping[str, Any]) -> Variant:
     return tuple((n, len(v)) if isinstance(v, tuple) else n for n, v in params.items())
 
 
+def has_lists(defaults: Mapping[str, Any]) -> bool:
+    return any(isinstance(value, tuple | list) for value in defaults.values())
+
+
 def leaves(params: Symbols) -> list[Node]:
     return [node for v in params.values() for node in (v if isinstance(v, tuple) else [v])]
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from ogive.graph import ops
+from ogive.graph.limits import one_job
 from ogive.graph.node import (
     CONDITIONS,
+    FORKS,
     NAN,
     ONE,
     ZERO,
@@ -16,11 +19,12 @@ from ogive.graph.node import (
     flag,
     hole,
     is_const,
+    is_rare,
     make,
     select,
     var,
 )
-from ogive.graph.walk import Definition, ordered, rewrite, substitute, varying_nodes
+from ogive.graph.walk import Definition, ordered, rewrite, substitute_all, varying_nodes
 
 Z = hole("z")  # the standard normal variable of an `expect` node
 _TWO_OVER_ROOT_PI = 2 / math.sqrt(math.pi)
@@ -44,6 +48,9 @@ SLOPES: dict[str, Callable[[Node, Node], Node]] = {
     "scaled_tail": lambda x, y: x * y - ops.NORMAL_PEAK,
 }
 
+_FEW_VARIABLES = 16  # for more, one sweep backward replaces a sweep forward for each
+_FEW_FORKS = 24
+
 _OPAQUE = frozenset({"stop", "item", "row_max", "measure", "lt", "le", "eq", "top"})
 
 
@@ -52,6 +59,71 @@ def derivative(node: Node, wrt: Node, held: Iterable[Node] = ()) -> Node:
     return _or_zero(push_forward([node], {**dict.fromkeys(held), wrt: ONE}, through_rows=False)[0])
 
 
+def partials(root: Node, variables: Sequence[Node], held: Collection[Node] = ()) -> list[Node]:
+    """`derivative` in each of the variables, in time that is linear in the size of the graph."""
+    if len(variables) <= _FEW_VARIABLES:
+        return [derivative(root, wrt, held) for wrt in variables]
+    # What wraps the whole graph wraps each derivative, so that kernels still skip a rare branch.
+    wrappers = []
+    while (root.op == "strict" or is_rare(root)) and root not in held:
+        wrappers.append(root)
+        root = root.args[-1]
+    results = _sweep_backward(root, variables, held)
+    for node in reversed(wrappers):
+        if is_rare(node):
+            careful = _sweep_backward(node.args[1], variables, held)
+            results = [ops.rarely(node.args[0], *two) for two in zip(careful, results, strict=True)]
+        else:
+            results = [ops.strict(node.args[0], result) for result in results]
+    return results
+
+
+def _sweep_backward(root: Node, variables: Sequence[Node], held: Collection[Node]) -> list[Node]:
+    """Reverse mode. A weight of 0 stays 0 whatever the slope, so no untaken branch adds a NaN."""
+    moving = frozenset().union(*(wrt.free for wrt in variables))
+
+    def places(node: Node) -> list[int]:
+        first = int(node.op in FORKS)
+        return [i for i, arg in enumerate(node.args[first:], first) if moving & arg.free]
+
+    def children(node: Node) -> Sequence[Node]:
+        ends = node.op in _OPAQUE or node.op in ("row_sum", "precise", "expect") or node in held
+        return [] if ends else [node.args[i] for i in places(node)]
+
+    terms: dict[Node, list[Node | None]] = defaultdict(list, {root: [ONE]})
+    for node in reversed(ordered([root], children=children)):
+        weight = _or_zero(total(terms[node]))
+        sources = children(node)
+        if node.op in ("precise", "expect"):
+            sources = [wrt for wrt in variables if wrt.free <= node.free]
+            slopes: Sequence[Node | None] = [derivative(node, wrt, held) for wrt in sources]
+        else:
+            slopes = _slopes(node, places(node)) if sources else ()
+        for source, slope in zip(sources, slopes, strict=True):
+            terms[source].append(_weighted(slope, weight))
+    always = ordered([root], children=lambda node: () if node.op == "select" else children(node))
+    guards = dict.fromkeys(node.args[0] for node in always if node.op == "strict")
+    guard = ops.guarded(guards, ONE)
+    return [ops.strict(guard, _or_zero(total(terms[wrt]))) for wrt in variables]
+
+
+def _weighted(slope: Node | None, weight: Node) -> Node | None:
+    """slope · weight, which is 0 where the weight is, and in a branch where the slope is."""
+    if slope is not None and any(node.op == "strict" for node in _ways_to_zero(slope)):
+        return ops.damp(slope, weight)  # or the guard's NaN would get past a weight of 0
+    return _scaled(slope, lambda each: ops.damp(each, weight))
+
+
+def _slopes(node: Node, places: Sequence[int]) -> Sequence[Node | None]:
+    """The derivatives of one operation in some of its arguments."""
+    if node.op == "call":
+        return _partials_of_call(node, places)
+    return [
+        _tangent(node, [ONE if j == i else None for j in range(len(node.args))]) for i in places
+    ]
+
+
+@one_job()
 def push_forward(
     roots: Sequence[Node], seeds: Mapping[Node, Node | None], *, through_rows: bool
 ) -> list[Node | None]:
@@ -95,7 +167,13 @@ def pull_back(pairs: Sequence[tuple[Node, Node]], inputs: Sequence[Node]) -> lis
             row_pairs.append((node, ops.row_sum(cotangent)))
         if node.op == "row_sum" and (cotangent := pull(node, row_pairs, ())) is not None:
             pairs.append((node.args[0], cotangent))
-    return [pull(wrt, pairs, shared) for wrt in inputs]
+    if len(inputs) <= _FEW_VARIABLES:
+        return [pull(wrt, pairs, shared) for wrt in inputs]
+    if len(pairs) == 1:
+        return [times(slope, pairs[0][1]) for slope in partials(pairs[0][0], inputs, shared)]
+    weighted = total(root * ops.stop_gradient(cotangent) for root, cotangent in pairs)
+    slopes = partials(_or_zero(weighted), inputs, shared)
+    return list(rewrite(slopes, replace={ops.stop_gradient(c): c for _, c in pairs}))
 
 
 def times(tangent: Node | None, factor: Node) -> Node | None:
@@ -115,18 +193,29 @@ def _or_zero(tangent: Node | None) -> Node:
 def _scaled(tangent: Node | None, scale: Callable[[Node], Node]) -> Node | None:
     if tangent is None or is_const(tangent, 0):
         return None
-    if not _has_flat_branch(tangent):
+    if not tangent.forks_to_zero:
         return scale(tangent)
-    first, *branches = tangent.args
-    return make(
-        tangent.op, first, *(_or_zero(_scaled(t, scale)) for t in branches), payload=tangent.payload
-    )
+    if tangent.forks_to_zero > _FEW_FORKS:  # scaling each branch would multiply them at each step
+        counts = _with_branches(tangent, lambda branch: ZERO if is_const(branch, 0) else ONE)
+        nonzero = _with_branches(tangent, lambda branch: ONE if is_const(branch, 0) else branch)
+        return select(counts == 0, 0, scale(nonzero))
+    return _with_branches(tangent, lambda branch: ZERO if is_const(branch, 0) else scale(branch))
 
 
-def _has_flat_branch(node: Node) -> bool:
-    if node.op in ("select", "strict"):
-        return any(is_const(arg, 0) or _has_flat_branch(arg) for arg in node.args[1:])
-    return False
+def _ways_to_zero(root: Node) -> list[Node]:
+    return ordered([root], children=lambda node: node.args[1:] if node.forks_to_zero else ())
+
+
+def _with_branches(root: Node, change: Callable[[Node], Node]) -> Node:
+    """`root` with new branches, as far down as its selects lead to a 0."""
+    new: dict[Node, Node] = {}
+    for node in _ways_to_zero(root):
+        if node.forks_to_zero:
+            branches = (new[branch] for branch in node.args[1:])
+            new[node] = make(node.op, node.args[0], *branches, payload=node.payload)
+        else:
+            new[node] = change(node)
+    return new[root]
 
 
 def _chain(tangent: Node | None, slope: Node) -> Node | None:
@@ -152,7 +241,7 @@ def _tangent(node: Node, given: list[Node | None]) -> Node | None:
         case "mul":
             return total([times(da, b), times(db, a)])
         case "damp":
-            return total([_chain(da, b), _scaled(db, lambda t: ops.damp(a, t))])
+            return total([_weighted(da, b), _scaled(db, lambda t: ops.damp(a, t))])
         case "div":
             return _scaled(total([da, _negated(_chain(db, node))]), lambda t: t / b)
         case "sqrt":
@@ -172,6 +261,8 @@ def _tangent(node: Node, given: list[Node | None]) -> Node | None:
         case "vanish":
             return da
         case "strict":
+            if db is None and b.op == "strict":  # x's guard, within that of the parameters
+                db = ops.strict(b.args[0], 0)
             return ops.strict(a, _or_zero(db))
         case "precise" | "row_sum":
             return make(node.op, _or_zero(da))
@@ -180,24 +271,46 @@ def _tangent(node: Node, given: list[Node | None]) -> Node | None:
             slopes = [n * c for n, c in enumerate(coefficients)][1:]
             return times(da, ops.series(a, slopes, low, high)) if slopes else None
         case "call":
-            return total(_chain(t, _partial(node, i)) for i, t in enumerate(given) if t is not None)
+            moving = {i: t for i, t in enumerate(given) if t is not None}
+            return total(map(_chain, moving.values(), _partials_of_call(node, list(moving))))
     return _chain(da, SLOPES[node.op](a, node))
 
 
-def _partial(call: Node, index: int) -> Node:
-    declared = call.payload.partials[index]
-    if declared is not None:
-        return substitute(declared, [*call.args, call])
-    derived = _derived_partial(call.payload, index)
-    if call.payload.smooth and derived.value.op != "const":
-        return make("call", *call.args, payload=derived)
-    return substitute(derived.value, call.args)
+def _partials_of_call(call: Node, places: Sequence[int]) -> list[Node]:
+    definition, count = call.payload, len(call.args)
+    graphs = []
+    for i in places:
+        graph = definition.partials[i]
+        if graph is None:
+            graph = _derived(definition, i)
+            if definition.smooth and graph.op != "const" and count <= _FEW_VARIABLES:
+                smooth = Definition(graph, (None,) * count, True)
+                graph = make("call", *map(var, range(count)), payload=smooth)
+        graphs.append(graph)
+    return substitute_all(graphs, [*call.args, call])
 
 
-@functools.lru_cache(maxsize=1024)
-def _derived_partial(definition: Definition, index: int) -> Definition:
-    value = derivative(definition.value, var(index))
-    return Definition(value, (None,) * len(definition.partials), definition.smooth)
+def _derived(definition: Definition, place: int) -> Node:
+    """The derivative of a definition's value. Inner ones go first, so that nothing recurses."""
+
+    def needs(pair: tuple[Definition, int]) -> list[tuple[Definition, int]]:
+        outer, i = pair
+        calls = () if i in outer.derived else (n for n in ordered([outer.value]) if n.op == "call")
+        return [
+            (call.payload, j)
+            for call in calls
+            for j, arg in enumerate(call.args)
+            if i in arg.free and call.payload.partials[j] is None
+        ]
+
+    if place not in definition.derived:
+        for each, i in ordered([(definition, place)], children=needs):
+            if i not in each.derived:
+                count = len(each.partials)
+                places = range(1, count) if count > _FEW_VARIABLES and i else [i]
+                slopes = partials(each.value, [var(j) for j in places])
+                each.derived.update(zip(places, slopes, strict=True))
+    return definition.derived[place]
 
 
 def _expectation(node: Node, seeds: Mapping[Node, Node | None]) -> Node | None:

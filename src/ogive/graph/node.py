@@ -9,26 +9,46 @@ from __future__ import annotations
 import math
 import numbers
 import operator
+import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextvars import ContextVar
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
+from ogive.graph.limits import TraceError as TraceError
+from ogive.graph.limits import count_step
 from ogive.memo import fork_safe_lock
 
 Operand: TypeAlias = "Node | float"
 
 CONDITIONS = frozenset({"flag", "lt", "le", "eq", "and", "or", "not"})
+FORKS = frozenset({"select", "strict"})  # the value is that of an argument after the first
 REDUCTIONS = frozenset({"row_sum", "row_max"})
 
 # The tracer's answer to `if symbol:`.
 decide: ContextVar[Callable[[Node], bool]] = ContextVar("decide")
+# What the formula that is being traced has been refused, in case it catches the error.
+refusals: ContextVar[list[TraceError]] = ContextVar("refusals")
 
 
-class TraceError(TypeError, ValueError):
-    """A formula does something that cannot be recorded as a graph."""
+def refuse(message: str) -> NoReturn:
+    error = TraceError(message)
+    refusals.get([]).append(error)
+    raise error
+
+
+def is_asked_by_formula(through: Container[str] = sys.stdlib_module_names) -> bool:
+    """Whether the caller's caller, past the modules `through`, is a user's code being traced."""
+    if decide.get(None) is None:
+        return False
+    frame = sys._getframe(2)
+    while (package := frame.f_globals.get("__name__", "").partition(".")[0]) in through:
+        if frame.f_back is None:
+            return False
+        frame = frame.f_back
+    return package not in ("ogive", "numpy") and package not in sys.stdlib_module_names
 
 
 def _binary(op: str, *, swap: bool = False) -> Callable[[Node, Operand], Node]:
@@ -41,13 +61,22 @@ def _binary(op: str, *, swap: bool = False) -> Callable[[Node, Operand], Node]:
 class Node:
     """An immutable expression. `free` holds the variables and holes that it depends on."""
 
-    __slots__ = ("__weakref__", "args", "free", "is_never_negative", "op", "payload")
+    __slots__ = (
+        "__weakref__",
+        "args",
+        "forks_to_zero",
+        "free",
+        "is_never_negative",
+        "op",
+        "payload",
+    )
     __array_ufunc__ = None  # NumPy scalars defer to our operators
 
     op: str
     args: tuple[Node, ...]
     payload: Any
     free: frozenset[int | str]
+    forks_to_zero: int  # the selects on the ways to a branch that is 0, on each way anew
     is_never_negative: bool  # as far as its form shows
 
     __add__, __radd__ = _binary("add"), _binary("add", swap=True)
@@ -95,12 +124,19 @@ class Node:
         return answer(condition(self))
 
     def __float__(self) -> NoReturn:
-        raise TraceError(
+        refuse(
             "it needs the value of an argument, as math.exp(x), float(x) and range(x) do. A "
             "formula is called on symbols: use ogive.math, as in ogive.math.exp(x)"
         )
 
     __int__ = __index__ = __complex__ = __float__
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """To `isinstance` in a formula, a symbol is the number that it stands for."""
+        if not is_asked_by_formula(through=("abc",)):
+            return Node
+        return bool if self.op in CONDITIONS else float
 
     def __repr__(self) -> str:
         return f"<symbol {self.op}>"
@@ -112,6 +148,7 @@ _nodes_lock = fork_safe_lock()
 
 def make(op: str, *args: Node, payload: Any = None) -> Node:
     """The one node for this operation, or a simpler node with the same value."""
+    count_step()
     simpler = _simplify(op, args) if args else None
     if simpler is not None:
         return simpler
@@ -121,14 +158,25 @@ def make(op: str, *args: Node, payload: Any = None) -> Node:
         if node is None:
             node = Node()
             node.op, node.args, node.payload = op, args, payload
-            node.free = frozenset([payload] if op in ("var", "hole") else []).union(
-                *(arg.free for arg in args)
-            )
-            if op in ("loop", "expect"):  # these bind the holes that their payload names
-                node.free = node.free.difference(payload.holes)
+            node.free = _free(op, args, payload)
+            node.forks_to_zero = _forks_to_zero(args[1:]) if op in FORKS else 0
             node.is_never_negative = _is_never_negative(op, args, payload)
             _nodes[key] = node
     return node
+
+
+def _free(op: str, args: tuple[Node, ...], payload: Any) -> frozenset[int | str]:
+    free = frozenset([payload] if op in ("var", "hole") else [])
+    for arg in args:  # nodes share their sets where they can
+        if not arg.free <= free:
+            free = arg.free if free <= arg.free else free | arg.free
+    # Loops and integrals bind the holes that their payload names.
+    return free.difference(payload.holes) if op in ("loop", "expect") else free
+
+
+def _forks_to_zero(branches: tuple[Node, ...]) -> int:
+    below = sum(branch.forks_to_zero for branch in branches)
+    return min(below + 1, 1 << 20) if below or any(is_const(b, 0) for b in branches) else 0
 
 
 def _is_never_negative(op: str, args: tuple[Node, ...], payload: Any) -> bool:
@@ -243,6 +291,8 @@ def _simplify(op: str, args: tuple[Node, ...]) -> Node | None:
             return ZERO
         case "damp" if b.op == "const" or (a.op == "const" and abs(a.payload) < 1e30):
             return a * b
+        case "strict" if a.op == "const" and not math.isnan(a.payload):
+            return b
         case "precise" | "stop" if a.op in ("const", op):
             return a
         case "not" if a.op == "flag":

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from ogive.graph.node import INF, Node, Operand, apply, hole, make, number, select
+from ogive.graph.node import INF, NAN, ONE, Node, Operand, apply, hole, make, number, select
 
 
 def _unary(op: str, doc: str) -> Callable[[Operand], Node]:
@@ -82,6 +82,14 @@ def damp(growth: Operand, decay: Operand) -> Node:
 def strict(x: Node, value: Operand) -> Node:
     """`value`, but NaN where `x` is, and likewise its derivatives."""
     return apply("strict", x, value)
+
+
+def guarded(inputs: Iterable[Node], value: Operand) -> Node:
+    """`strict` in several inputs. They are merged first, which is cheap if they are parameters."""
+    merged = ONE
+    for each in inputs:
+        merged = each if merged.op == "const" and merged is not NAN else strict(each, merged)
+    return strict(merged, value)
 
 
 def rarely(test: Node, if_true: Operand, if_false: Operand) -> Node:

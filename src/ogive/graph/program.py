@@ -6,9 +6,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ogive.graph.derivatives import derivative, pull_back, push_forward, times, total
+from ogive.graph.derivatives import partials, pull_back, push_forward, times, total
+from ogive.graph.limits import one_job
 from ogive.graph.node import CONDITIONS, REDUCTIONS, ZERO, Node, var
-from ogive.graph.walk import digest, flatten, ordered, unflatten
+from ogive.graph.walk import Definition, definitions, digest, flatten, ordered, unflatten
 from ogive.memo import Memo, Registry, memoized
 
 FULL = -1  # an output with the shape that the inputs broadcast to
@@ -60,13 +61,15 @@ class Program:
         return f"Program({self.key})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.inputs, flatten(self.outputs), self.like, self.row_depth)
+        content = self.inputs, flatten(self.outputs), self.like, self.row_depth
+        return _restore_after, (definitions(self.outputs), *content)
 
     def output_shapes(self, full: Shape, shapes: Sequence[Shape]) -> list[Shape]:
         special = {FULL: full, ROW: (*full[:-1], 1)}
         return [special[like] if like < 0 else shapes[like] for like in self.like]
 
     @memoized
+    @one_job()
     def vjp(self, wanted: tuple[bool, ...], given: tuple[bool, ...] = (True,)) -> Program:
         """(inputs, cotangents of the `given` outputs) → cotangents of the `wanted` inputs."""
         roots = [output for output, has in zip(self.outputs, given, strict=True) if has]
@@ -76,6 +79,7 @@ class Program:
         return program(self.inputs + len(roots), _zeros_for_none(cotangents), like, self.row_depth)
 
     @memoized
+    @one_job()
     def jvp(self, given: tuple[bool, ...]) -> Program:
         """(inputs, tangents of the `given` inputs) → tangents of the outputs."""
         moving = [var(i) for i, has in enumerate(given) if has]
@@ -84,7 +88,7 @@ class Program:
             tangents = push_forward(self.outputs, seeds, through_rows=True)
         else:  # by partial derivatives, so that per-channel work stays per channel
             tangents = [
-                total(_linear_in(seed, derivative(output, wrt)) for wrt, seed in seeds.items())
+                total(map(_linear_in, seeds.values(), partials(output, moving)))
                 for output in self.outputs
             ]
         return program(
@@ -138,6 +142,10 @@ def _linear_in(seed: Node, slope: Node) -> Node | None:
 
 def _zeros_for_none(nodes: Sequence[Node | None]) -> list[Node]:
     return [ZERO if node is None else node for node in nodes]
+
+
+def _restore_after(_: list[Definition], *content: Any) -> Program:
+    return _restore(*content)
 
 
 def _restore(inputs: int, listing: Any, *rest: Any) -> Program:

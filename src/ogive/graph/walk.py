@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
+import operator
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from ogive.graph.node import REDUCTIONS, Node, make, var
 
+T = TypeVar("T")
 Listing = tuple[tuple[tuple[str, Any, tuple[int, ...]], ...], tuple[int, ...]]
 
 
 def ordered(
-    roots: Iterable[Node],
-    skip: Container[Node] = (),
-    children: Callable[[Node], Sequence[Node]] = lambda node: node.args,
-) -> list[Node]:
+    roots: Iterable[T],
+    skip: Container[T] = (),
+    children: Callable[[T], Sequence[T]] = operator.attrgetter("args"),
+) -> list[T]:
     """Every node under `roots` once, each after its children, not entering those in `skip`."""
-    result: list[Node] = []
-    seen: set[Node] = set()
+    result: list[T] = []
+    seen: set[T] = set()
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
         node, finished = stack.pop()
@@ -54,7 +54,13 @@ def rewrite(
     replace: Mapping[Node, Node] | None = None,
 ) -> list[Node]:
     """Rebuild from the leaves up, passing each node through `rule` unless it is in `replace`."""
-    new = dict(replace or {})
+    return rewrite_into(dict(replace or {}), roots, rule)
+
+
+def rewrite_into(
+    new: dict[Node, Node], roots: Sequence[Node], rule: Callable[[Node], Node]
+) -> list[Node]:
+    """`rewrite`, which finds in `new` what is done already, and adds the rest."""
     for node in ordered(roots, skip=new):
         new[node] = rule(make(node.op, *(new[arg] for arg in node.args), payload=node.payload))
     return [new[root] for root in roots]
@@ -62,10 +68,13 @@ def rewrite(
 
 def substitute(root: Node, values: Sequence[Node]) -> Node:
     """`root` with `values` in place of its variables."""
-    return rewrite([root], replace={var(i): value for i, value in enumerate(values)})[0]
+    return substitute_all([root], values)[0]
 
 
-@dataclass(frozen=True, eq=False)
+def substitute_all(roots: Sequence[Node], values: Sequence[Node]) -> list[Node]:
+    return rewrite(roots, replace={var(i): value for i, value in enumerate(values)})
+
+
 class Definition:
     """A function that is differentiated by its own rules: the payload of a `call` node.
 
@@ -74,9 +83,12 @@ class Definition:
     branches in `value` make no kink and that the partials are exact.
     """
 
-    value: Node
-    partials: tuple[Node | None, ...]
-    smooth: bool
+    def __init__(self, value: Node, partials: tuple[Node | None, ...], smooth: bool) -> None:
+        self.value, self.partials, self.smooth = value, partials, smooth
+        self.derived: dict[int, Node] = {}  # the derivatives of `value` that have been needed
+        # Now, while those of the definitions inside are known, so that nothing recurses later.
+        self.size = size([value])
+        self._digest = digest(self._flat())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _definition, self._flat()
@@ -84,13 +96,31 @@ class Definition:
     def __repr__(self) -> str:
         return self._digest
 
-    @functools.cached_property
-    def _digest(self) -> str:
-        return digest(self._flat())
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Definition) and self._digest == other._digest
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
 
     def _flat(self) -> tuple[Any, ...]:
         partials = tuple(None if p is None else flatten([p]) for p in self.partials)
         return flatten([self.value]), partials, self.smooth
+
+
+def size(roots: Iterable[Node]) -> int:
+    """The number of operations, with each call counted as its definition's value."""
+    nodes = ordered(roots)
+    return sum(n.payload.size if n.op == "call" else bool(n.args) for n in nodes)
+
+
+def definitions(roots: Iterable[Node]) -> list[Definition]:
+    """All that these graphs use, inner ones first. Pickle meets them so, or it would recurse."""
+
+    def called(graphs: Iterable[Node | None]) -> list[Definition]:
+        nodes = ordered(graph for graph in graphs if graph is not None)
+        return [node.payload for node in nodes if node.op == "call"]
+
+    return ordered(called(roots), children=lambda each: called([each.value, *each.partials]))
 
 
 def _definition(value: Listing, partials: tuple[Listing | None, ...], smooth: bool) -> Definition:

@@ -105,8 +105,14 @@ class Expansions:
         )
         ordinary = (size >= self.format.tiny) & ops.is_finite(size) & (abs(p) < 1e30)
         result = select(ordinary, result, ops.exp(ops.damp(ops.log(size), p)))
-        signed = select(_round(p) == p, select(_round(p / 2) == p / 2, result, -result), NAN)
-        return select(x < 0, signed, result)
+        result = select(size == 1, 1, result)  # also where p is infinite or NaN
+        if x.op == "abs":
+            return result
+        is_whole = _round(p) == p
+        is_odd = is_whole & (_round(p / 2) != p / 2)
+        is_negative = select(x == 0, 1 / x, x) < 0  # as −0 is
+        signed = select(is_odd & is_negative, -result, result)
+        return select(~is_whole & (x < 0) & (x > -INF), NAN, signed)
 
     def sigmoid(self, x: Node) -> Node:
         tail = ops.exp(-abs(x))

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 from ogive.graph.calls import inline_calls
+from ogive.graph.limits import MAX_LOWERED, one_job, too_large
 from ogive.graph.node import NAN, ZERO, Node, select, var
 from ogive.graph.ops import rarely
 from ogive.graph.program import Program
-from ogive.graph.walk import frontier, ordered, rewrite
+from ogive.graph.walk import frontier, ordered, rewrite, rewrite_into
 from ogive.lowering import quadrature, selection
 from ogive.lowering.elementary import FORMATS, Expansions
 from ogive.memo import memoized
 
 _LONG_BRANCH = 40  # nodes
+_MOST_SKIPS = 4  # tests. Each branch computes for itself what it shares with another.
 
 
 @dataclass(frozen=True)
@@ -43,13 +46,13 @@ def lower(program: Program, bits: int, dialect: Dialect, vjp: Program | None = N
     precise = frontier([*ahead, *outputs], lambda node: node.op == "precise")
     main = rewrite(outputs, replace={n: var(program.inputs + i) for i, n in enumerate(precise)})
     rules = quadrature.ADAPTIVE if dialect.adaptive else quadrature.FIXED
-    precise = quadrature.expand_expectations(rewrite(precise, _drop_marks), rules[bits])
+    precise = quadrature.expand_expectations(_without_marks(precise), rules[bits])
     wide = FORMATS[64]
     if bits == 32 and "expect" in program.operations:  # shorter polynomials are plenty
         wide = replace(wide, eps=2.0**-32)
     precise = _expand(precise, Expansions(wide, dialect.native))
-    main = _expand(rewrite(main, _drop_marks), Expansions(FORMATS[bits], dialect.native))
-    main = main if program.has_rows else rewrite(main, _skippable)
+    main = _expand(_without_marks(main), Expansions(FORMATS[bits], dialect.native))
+    main = main if program.has_rows else _with_skippable_branches(main)
     return Stages(tuple(precise), variables(precise), tuple(main))
 
 
@@ -57,31 +60,62 @@ def variables(roots: Sequence[Node]) -> tuple[int, ...]:
     return tuple(sorted({i for root in roots for i in root.free if isinstance(i, int)}))
 
 
-def _drop_marks(node: Node) -> Node:
+def _without_marks(roots: Sequence[Node]) -> list[Node]:
     """Remove the nodes that matter only to derivatives and staging."""
-    if node.op in ("stop", "precise"):
-        return node.args[0]
-    if node.op == "vanish":
-        return ZERO
-    if node.op == "strict":
+    effort = _Effort(roots)
+
+    def rule(node: Node) -> Node:
+        if node.op in ("stop", "precise"):
+            return node.args[0]
+        if node.op == "vanish":
+            return ZERO
+        if node.op != "strict":
+            return node
         x, value = node.args
-        return value if _passes_nan(value, x) else select(x == x, value, x)
-    return node
+        if _passes_nan(value, x, effort):
+            return value
+        if 0 in value.free and 0 not in x.free:  # then the select is made once for each channel
+            return value - select(x == x, 0, x)
+        return select(x == x, value, x)
+
+    return rewrite(roots, rule)
 
 
-def _skippable(node: Node) -> Node:
+class _Effort:
+    """Walks for an optimization. They find nothing once they have cost many times the graph."""
+
+    def __init__(self, roots: Sequence[Node]) -> None:
+        self._left = 4 * len(ordered(roots)) + 20_000
+
+    def ordered(self, root: Node, skip: Container[Node] = ()) -> list[Node]:
+        nodes = ordered([root], skip) if self._left > 0 else []
+        self._left -= len(nodes)
+        return nodes
+
+
+def _with_skippable_branches(roots: Sequence[Node]) -> list[Node]:
     """Let kernels skip a long branch that the parameters alone choose, as they tend to agree."""
-    if node.op != "select" or 0 in node.args[0].free or 0 not in node.args[1].free:
-        return node
-    test, yes, no = node.args
-    is_long = len(ordered([yes], skip=set(ordered([no])))) > _LONG_BRANCH
-    return rarely(test, yes, no) if is_long else node
+    effort = _Effort(roots)
+    tests: set[Node] = set()
+
+    def rule(node: Node) -> Node:
+        if node.op != "select" or 0 in node.args[0].free or 0 not in node.args[1].free:
+            return node
+        test, yes, no = node.args
+        if test not in tests and len(tests) == _MOST_SKIPS:
+            return node
+        if len(effort.ordered(yes, skip=set(effort.ordered(no)))) <= _LONG_BRANCH:
+            return node
+        tests.add(test)
+        return rarely(test, yes, no)
+
+    return rewrite(roots, rule)
 
 
-def _passes_nan(root: Node, source: Node) -> bool:
+def _passes_nan(root: Node, source: Node, effort: _Effort) -> bool:
     """Whether `root` is sure to be NaN where `source` is."""
     nan, false = {source, NAN}, set()
-    for node in ordered([root], skip={source}):
+    for node in effort.ordered(root, skip={source}):
         if node.op in ("lt", "le", "eq"):
             false.update([node] if nan.intersection(node.args) else [])
         elif node.op == "select":
@@ -93,15 +127,19 @@ def _passes_nan(root: Node, source: Node) -> bool:
     return root in nan
 
 
+@one_job()
 def _expand(roots: Sequence[Node], expansions: Expansions) -> list[Node]:
     done: dict[Node, Node] = {}
+    operations = itertools.count(1)
 
     def rule(node: Node) -> Node:
         if node not in done:
             expansion = selection.top if node.op == "top" else getattr(expansions, node.op, None)
             result = node
             if expansion is not None and node.op not in expansions.native:
-                (result,) = rewrite([expansion(*node.args, *(node.payload or ()))], rule, done)
+                (result,) = rewrite_into(done, [expansion(*node.args, *(node.payload or ()))], rule)
+            elif node.args and next(operations) > MAX_LOWERED:
+                raise too_large(f"it compiles to more than {MAX_LOWERED:,} operations")
             done[node] = done[result] = result
         return done[node]
 

@@ -58,16 +58,19 @@ class Evaluator(abc.ABC):
                 needs[node] = node.args[::2] if is_rare(node) else node.args
             return needs[node]
 
-        pending = ordered(roots, skip=self.known, children=children)
-        while pending:  # in rounds, so that reductions share a pass and rare selects a branch
-            blocked = []
+        # In rounds, so that reductions share a pass and rare selects a branch.
+        rounds: dict[int, list[Node]] = {}
+        ready_in: dict[Node, int] = {}
+        for node in ordered(roots, skip=self.known, children=children):
+            turn = max((ready_in.get(child, 0) for child in needs[node]), default=0)
+            rounds.setdefault(turn, []).append(node)
+            ready_in[node] = turn + (node.op in REDUCTIONS or is_rare(node))
+        for turn in sorted(rounds):
             batches: dict[Node | None, list[Node]] = {}
-            for node in pending:
+            for node in rounds[turn]:
                 if node in self.known:
                     continue
-                if not all(child in self.known for child in needs[node]):
-                    blocked.append(node)
-                elif node.op in REDUCTIONS or is_rare(node):
+                if node.op in REDUCTIONS or is_rare(node):
                     batches.setdefault(node.args[0] if is_rare(node) else None, []).append(node)
                 else:
                     self.known[node] = self._single(node)
@@ -78,7 +81,6 @@ class Evaluator(abc.ABC):
                     else self.rare_selects(self.known[test], batch)
                 )
                 self.known.update(zip(batch, results, strict=True))
-            pending = blocked
         return [self.known[root] for root in roots]
 
     def _single(self, node: Node) -> Any:
