@@ -30,7 +30,12 @@ from ogive.targets.evaluator import Evaluator, LoopBody
 
 MAX_SERIAL_TERMS = 32  # of a row, that one lane may add in working precision
 
-Visit = Callable[[Callable[[Node], Value], Spot], None]  # (what reads a leaf, the place)
+_LIGHT_PASS = 16  # operations
+_SUMS_IN_FLIGHT = 8  # what the processor can add at once, and its registers can hold
+
+# (what reads a leaf, the place, the chain of additions that it joins)
+Visit = Callable[[Callable[[Node], Value], Spot, int], None]
+Adder = Callable[[Value, Spot], None]
 Stored = Sequence[tuple[Node, Array]]
 
 
@@ -38,7 +43,8 @@ class Pass(NamedTuple):
     """How to go through a row."""
 
     leaves: frozenset[str]  # the operations whose value changes on the way
-    run: Callable[[Visit, Spot, Value, Value], None]  # (visit, the row's first place, start, stop)
+    # (visit, the row's first place, start, stop, the number of chains to take in turn)
+    run: Callable[[Visit, Spot, Value, Value, int], None]
     length: Value
     step: int = 1  # the positions in one visit
     is_long: bool = False  # whether there are more visits than MAX_SERIAL_TERMS
@@ -53,6 +59,7 @@ class VectorEvaluator(Evaluator):
         self.lanes, self.builder, self.row, self.first = lanes, lanes.builder, row, first
         self.mask = first.mask  # the lanes that count
         self._outputs: Stored = ()
+        self._has_exponentials = False
         self._stashed: dict[Node, Array] = {}
         self._read: Callable[[Node], Value] | None = None  # set inside a pass
         self._varies: dict[Node, bool] = {}
@@ -62,34 +69,25 @@ class VectorEvaluator(Evaluator):
         self._outputs = outputs
         self.known.update(per_row)
         self._varies.update(dict.fromkeys(per_row, False))
-        self.prepare(node for node, _ in outputs)
-        self.last_pass(outputs)
-
-    def last_pass(self, outputs: Stored) -> None:
+        roots = [node for node, _ in outputs]
+        self._has_exponentials = any(node.op == "ldexp" for node in ordered(roots))
         whole = [(node, array) for node, array in outputs if not array.per_row]
+        # Sums that no entry needs share the pass that writes the entries.
+        needed = {*ordered(arg for root in roots for arg in root.args), *(n for n, _ in whole)}
+        last = dict.fromkeys(n for n in roots if n.op == "row_sum" and n not in needed)
+        self.prepare(root.args[0] if root in last else root for root in roots)
+        if whole or last:
+            self.known.update(zip(last, self.reductions(list(last), whole), strict=True))
+        if len(whole) < len(outputs):
+            self.write_per_row([(node, array) for node, array in outputs if array.per_row])
+
+    def write_per_row(self, outputs: Stored) -> None:
         for node, array in outputs:
-            if array.per_row:
-                self._put(array, self.known[node], self.first)
+            self._put(array, self.known[node], self.first)
 
-        def visit(inside: VectorEvaluator, spot: Spot) -> None:
-            values = inside.values([node for node, _ in whole])
-            for value, (_, array) in zip(values, whole, strict=True):
-                self._put(array, value, spot)
-
-        if whole:
-            self._go_through(visit, INT64(0), self.row.length)
-
-    def sum_of_rows(self, value: Value, spot: Spot) -> Value:
-        """In the first lane, the sum of a value over the rows that are being worked on."""
-        if spot.mask:
-            value = self.builder.select(spot.mask, value, self.lanes.constant(0))
-        return self.lanes.fold(value, self.builder.fadd)
-
-    def _put(self, array: Array, value: Value, spot: Spot) -> None:
-        if not array.summed:
-            array.store(value, spot)
-        else:
-            array.add(value if array.step else self.sum_of_rows(value, spot), spot)
+    def add(self, totals: Array, value: Value, spot: Spot) -> None:
+        """Add a value of the rows that are being worked on to their totals."""
+        totals.add(value, spot)
 
     def is_available(self, node: Node) -> bool:
         for each in ordered([node], skip=self._varies):
@@ -117,39 +115,51 @@ class VectorEvaluator(Evaluator):
                 cell.set(self.builder.select(test, value, cell.get()))
         return [cell.get() for cell in cells]
 
-    def reductions(self, nodes: Sequence[Node]) -> list[Value]:
+    def reductions(self, nodes: Sequence[Node], stored: Stored = ()) -> list[Value]:
+        """One pass, which also writes the outputs in `stored`."""
         lanes, builder, row = self.lanes, self.builder, self.row
-        fresh = ordered((node.args[0] for node in nodes), skip={*self.known, *self._stashed})
+        roots = [*(node.args[0] for node in nodes), *(node for node, _ in stored)]
+        fresh = ordered(roots, skip={*self.known, *self._stashed})
         exponentials = [node for node in fresh if node.op == "ldexp"]
-        stash = self._worth_stashing(exponentials, nodes)
-        cells = [Cell(builder, self._neutral(node)) for node in nodes]
+        stash = {} if stored else self._worth_stashing(exponentials, nodes)
+        # The next rows are fetched in the pass with most to do. Others would wait for them.
+        is_busiest = exponentials if self._has_exponentials else stored
+        chains = self._chains(nodes) if len(fresh) <= _LIGHT_PASS and not stored else 1
+        cells = {n: [Cell(builder, self._neutral(n)) for _ in range(chains)] for n in nodes}
 
-        def visit(inside: VectorEvaluator, spot: Spot) -> None:
-            values = inside.values([node.args[0] for node in nodes])
-            for node, value, cell in zip(nodes, values, cells, strict=True):
-                after = self.combine(node, cell.get(), value)
+        def visit(inside: VectorEvaluator, spot: Spot, chain: int) -> None:
+            inside.values(roots)
+            for node in nodes:
+                cell = cells[node][chain]
+                after = self.combine(node, cell.get(), inside.known[node.args[0]])
                 cell.set(builder.select(spot.mask, after, cell.get()) if spot.mask else after)
-            if exponentials and row.prefetch:  # other passes would only wait for memory
+            if row.prefetch and is_busiest:
                 row.prefetch(spot)
-            for node, array in stash.items():
-                array.store(inside.known[node], spot)
+            for node, array in (*stash.items(), *stored):
+                self._put(array, inside.known[node], spot)
 
-        sums = [cell for node, cell in zip(nodes, cells, strict=True) if node.op == "row_sum"]
-        if row.is_long and sums:  # in runs, which are added up in float64
-            totals = [Cell(builder, lanes.constant(0, lanes.vector(FLOATS[64]))) for _ in sums]
-            most = row.step * MAX_SERIAL_TERMS
+        def joined(node: Node) -> Value:
+            values = [cell.get() for cell in cells[node]]
+            return functools.reduce(functools.partial(self.combine, node), values)
+
+        zero = lanes.constant(0, lanes.vector(FLOATS[64]))
+        totals = {n: Cell(builder, zero) for n in nodes if n.op == "row_sum" and row.is_long}
+        if totals:  # in runs, which are added up in float64
+            most = row.step * MAX_SERIAL_TERMS * max(1, chains // 2)
             with count_to(builder, row.length, most) as start:
                 stop = smaller(builder, builder.add(start, INT64(most)), row.length)
-                self._go_through(visit, start, stop)
-                for cell, total in zip(sums, totals, strict=True):
-                    total.set(builder.fadd(total.get(), lanes.convert(cell.get(), FLOATS[64])))
-                    cell.set(lanes.constant(0))
-            for cell, total in zip(sums, totals, strict=True):
-                cell.set(lanes.convert(total.get(), FLOATS[lanes.bits]))
+                self._go_through(visit, start, stop, chains)
+                for node, total in totals.items():
+                    total.set(builder.fadd(total.get(), lanes.convert(joined(node), FLOATS[64])))
+                    for cell in cells[node]:
+                        cell.set(lanes.constant(0))
         else:
-            self._go_through(visit, INT64(0), row.length)
+            self._go_through(visit, INT64(0), row.length, chains)
         self._stashed.update(stash)
-        return [cell.get() for cell in cells]
+        return [
+            lanes.convert(totals[n].get(), FLOATS[lanes.bits]) if n in totals else joined(n)
+            for n in nodes
+        ]
 
     def combine(self, reduction: Node, a: Value, b: Value) -> Value:
         if reduction.op == "row_sum":  # with no −0 to care for, adding a select is one instruction
@@ -174,16 +184,28 @@ class VectorEvaluator(Evaluator):
         self.mask = outer
         return [cell.get() for cell in cells]
 
+    def _put(self, array: Array, value: Value, spot: Spot) -> None:
+        if array.summed:
+            self.add(array, value, spot)
+        else:
+            array.store(value, spot)
+
     def _neutral(self, reduction: Node) -> Value:
         return self.lanes.constant(0 if reduction.op == "row_sum" else -math.inf)
 
-    def _go_through(self, visit: Callable[[Self, Spot], None], start: Value, stop: Value) -> None:
-        def enter(read: Callable[[Node], Value], spot: Spot) -> None:
+    def _chains(self, reductions: Sequence[Node]) -> int:
+        """How many partial results each reduction of a light pass keeps, so as not to wait."""
+        return 1
+
+    def _go_through(
+        self, visit: Callable[[Self, Spot, int], None], start: Value, stop: Value, chains: int = 1
+    ) -> None:
+        def enter(read: Callable[[Node], Value], spot: Spot, chain: int) -> None:
             inside = self.scope({node: array.load(spot) for node, array in self._stashed.items()})
             inside._read = read
-            visit(inside, spot)
+            visit(inside, spot, chain)
 
-        self.row.run(enter, self.first, start, stop)
+        self.row.run(enter, self.first, start, stop, chains)
 
     def _worth_stashing(
         self, costly: Sequence[Node], reductions: Sequence[Node]
@@ -197,32 +219,52 @@ class VectorEvaluator(Evaluator):
         return dict(zip([node for node in costly if node in later][:1], rooms, strict=False))
 
 
+class AcrossEvaluator(VectorEvaluator):
+    """For a row in each lane, of which those that are `new` have not joined the totals yet."""
+
+    def __init__(self, lanes: Lanes, row: Pass, first: Spot, new: Value) -> None:
+        super().__init__(lanes, row, first)
+        self._new = new
+
+    def add(self, totals: Array, value: Value, spot: Spot) -> None:
+        value = self.builder.select(self._new, value, self.lanes.constant(0))
+        totals.add(value if totals.step else self.lanes.fold(value, self.builder.fadd), spot)
+
+
 class AlongEvaluator(VectorEvaluator):
     """For rows that lie along the lanes, and `height` of them below each other.
 
     A pass takes one row after the other. They do not wait for each other, so their steps overlap.
     """
 
-    def __init__(self, lanes: Lanes, row: Pass, first: Spot, height: Value) -> None:
+    def __init__(
+        self, lanes: Lanes, row: Pass, first: Spot, height: Value, adders: Mapping[Array, Adder]
+    ) -> None:
+        """`adders` stand in for the totals that rows should not add to one by one."""
         super().__init__(lanes, row, first)
-        self._height, self.mask = height, lanes.first(height)
+        self._height, self.mask, self._adders = height, lanes.first(height), adders
 
-    def last_pass(self, outputs: Stored) -> None:
+    def write_per_row(self, outputs: Stored) -> None:
         with self._each_row([node for node, _ in outputs]) as (one, _):
-            VectorEvaluator.last_pass(one, outputs)
+            VectorEvaluator.write_per_row(one, outputs)
 
-    def sum_of_rows(self, value: Value, spot: Spot) -> Value:
-        return value  # there is one at a time
+    def add(self, totals: Array, value: Value, spot: Spot) -> None:
+        self._adders.get(totals, totals.add)(value, spot)
 
-    def reductions(self, nodes: Sequence[Node]) -> list[Value]:
+    def _chains(self, reductions: Sequence[Node]) -> int:
+        return next((n for n in (4, 2) if n * len(reductions) <= _SUMS_IN_FLIGHT), 1)
+
+    def reductions(self, nodes: Sequence[Node], stored: Stored = ()) -> list[Value]:
         lanes, builder = self.lanes, self.builder
         tables = [on_stack(builder, lanes.floats, lanes.count) for _ in nodes]
 
         def entry(table: Value, lane: Value) -> Value:
             return builder.gep(table, [lane], source_etype=lanes.floats)
 
-        with self._each_row([node.args[0] for node in nodes]) as (one, lane):
-            for table, value in zip(tables, VectorEvaluator.reductions(one, nodes), strict=True):
+        roots = [*(node.args[0] for node in nodes), *(node for node, _ in stored)]
+        with self._each_row(roots) as (one, lane):
+            values = VectorEvaluator.reductions(one, nodes, stored)
+            for table, value in zip(tables, values, strict=True):
                 builder.store(value, entry(table, lane))
         return [
             lanes.fold_each(

@@ -19,7 +19,13 @@ from ogive.lowering.passes import variables
 from ogive.lowering.quadrature import ROW_LENGTH
 from ogive.memo import Registry
 from ogive.targets.cpu import jit
-from ogive.targets.cpu.evaluator import AlongEvaluator, Pass, VectorEvaluator, Visit
+from ogive.targets.cpu.evaluator import (
+    AcrossEvaluator,
+    AlongEvaluator,
+    Pass,
+    VectorEvaluator,
+    Visit,
+)
 from ogive.targets.cpu.lanes import (
     FLOATS,
     INT32,
@@ -32,11 +38,13 @@ from ogive.targets.cpu.lanes import (
     on_stack,
     smaller,
 )
-from ogive.targets.cpu.operands import Array, Operand, Spot
+from ogive.targets.cpu.operands import CACHE_LINE, Array, Operand, Spot
+from ogive.targets.geometry import ITEM_SIZES
 
 MAX_SUMMED_COLUMNS = 512
 _LIGHT_GRAPH = 24
 _LARGE_GRAPH = 400  # a second copy would cost more to compile than it saves
+_BLOCK_BYTES = 24 << 10  # of rows, that stay in the first cache from pass to pass
 _ROW_LEAVES = frozenset(["var", "position"])
 
 
@@ -55,6 +63,8 @@ class Kernel:
     bits: int
     mode: Mode
     long_rows: bool = False  # sum rows in float64
+    block: int = 0  # the columns that ACROSS takes at once, which every tile has; 0 if few
+    summed_columns: int = 0  # room for each of ALONG's sums over a tile's rows; 0 if it keeps none
 
 
 _loaded: Registry[jit.Code] = Registry()
@@ -85,8 +95,11 @@ def source(kernel: Kernel) -> str:
 
     # Several registers a value give the processor independent chains of operations to overlap.
     nodes = ordered(kernel.outputs)
-    if kernel.mode is not Mode.ELEMENTWISE:
-        getattr(strip(1, INT64(0), columns), kernel.mode.name.lower())()
+    if kernel.mode is Mode.ALONG:
+        strip(1, INT64(0), columns).along()
+    elif kernel.mode is Mode.ACROSS:
+        registers = max(1, kernel.block * kernel.bits // jit.VECTOR_BITS)
+        strip(registers, INT64(0), columns, ragged=not kernel.block).across()
     elif len(nodes) > _LARGE_GRAPH or any(node.op in REDUCTIONS for node in nodes):
         _elementwise(builder, rows, [strip(2, INT64(0), columns)])
     else:
@@ -166,41 +179,71 @@ class _Strip:
     def along(self) -> None:
         builder, lanes = self.builder, self.lanes
 
-        def through_row(visit: Visit, first: Spot, start: Value, stop: Value) -> None:
-            def at(spot: Spot) -> None:
+        def through_row(visit: Visit, first: Spot, start: Value, stop: Value, chains: int) -> None:
+            def at(spot: Spot, chain: int = 0) -> None:
                 offsets = lanes.indices(FLOATS[lanes.bits])
                 position = builder.fadd(self._splat_index(spot.column), offsets)
-                visit(self._reader(spot, position), spot)
+                visit(self._reader(spot, position), spot, chain)
 
+            if chains > 1:
+                whole = builder.and_(stop, INT64(-chains * lanes.count))
+                with count_to(builder, whole, chains * lanes.count, start) as column:
+                    for i in range(chains):
+                        at(Spot(first.row, builder.add(column, INT64(i * lanes.count))), i)
+                start = whole
             self._vectors(first.row, at, start, stop)
 
-        def prefetch(spot: Spot) -> None:
-            for array in self.arrays:
-                if array.step == 1:
-                    array.prefetch(spot._replace(row=builder.add(spot.row, height)))
+        streams = [a for a in self.arrays if a.step == 1 and not (a.shared or a.summed)]
 
+        def prefetch(spot: Spot) -> None:
+            for array in streams:
+                array.prefetch(spot._replace(row=builder.add(spot.row, most)))
+
+        # As many rows as there are lanes, or fewer if they would not stay in the first cache.
+        entries = _BLOCK_BYTES // max(1, sum(ITEM_SIZES[array.dtype] for array in streams))
+        fitting = builder.add(builder.udiv(INT64(entries), self.stop), INT64(1))
+        most = smaller(builder, fitting, INT64(lanes.count))
         row = Pass(
             _ROW_LEAVES, through_row, self.stop, lanes.count, self.kernel.long_rows, prefetch
         )
-        with count_to(builder, self.rows, lanes.count) as top:
-            height = smaller(builder, builder.sub(self.rows, top), INT64(lanes.count))
-            first = Spot(top, INT64(0))
+        room = self.kernel.summed_columns
+        sums = {
+            a: _ColumnSums(self, a, room) for _, a in self.outputs if room and a.summed and a.step
+        }
+        adders = {array: each.add for array, each in sums.items()}
+        with count_to(builder, self.rows, most) as top:
+            first, height = Spot(top, INT64(0)), smaller(builder, builder.sub(self.rows, top), most)
             per_row = {n: a.load_down(first, height) for n, a in self.inputs.items() if a.per_row}
-            AlongEvaluator(lanes, row, first, height).write(self.outputs, per_row)
+            AlongEvaluator(lanes, row, first, height, adders).write(self.outputs, per_row)
+        for each in sums.values():
+            each.flush()
 
     def across(self) -> None:
-        def through_row(visit: Visit, first: Spot, start: Value, stop: Value) -> None:
-            with count_to(self.builder, stop, start=start) as position:
+        builder, lanes = self.builder, self.lanes
+
+        def through_row(visit: Visit, first: Spot, start: Value, stop: Value, _: int) -> None:
+            with count_to(builder, stop, start=start) as position:
                 spot = first._replace(row=position)
-                visit(self._reader(spot, self._splat_index(position)), spot)
+                visit(self._reader(spot, self._splat_index(position)), spot, 0)
 
-        row = Pass(_ROW_LEAVES, through_row, self.rows, is_long=self.kernel.long_rows)
+        def prefetch(spot: Spot) -> None:
+            for array in self.arrays:
+                if array.step == 1 and not (array.per_row or array.summed):
+                    size = lanes.count * ITEM_SIZES[array.dtype]
+                    for ahead in range(size, 2 * size, CACHE_LINE):
+                        array.prefetch(spot, ahead)
 
-        def side_by_side(first: Spot) -> None:
+        row = Pass(_ROW_LEAVES, through_row, self.rows, 1, self.kernel.long_rows, prefetch)
+        with count_to(builder, self.stop, lanes.count) as column:
+            if self.ragged:
+                first = Spot(INT64(0), column, lanes.first(builder.sub(self.stop, column)))
+                new = first.mask
+            else:  # the last block overlaps the one before, as masked stores are slow
+                start = smaller(builder, column, builder.sub(self.stop, INT64(lanes.count)))
+                first = Spot(INT64(0), start)
+                new = lanes.operation("not", lanes.first(builder.sub(column, start)))
             per_row = {n: a.load(first) for n, a in self.inputs.items() if a.per_row}
-            VectorEvaluator(self.lanes, row, first).write(self.outputs, per_row)
-
-        self.each_vector(INT64(0), side_by_side)
+            AcrossEvaluator(lanes, row, first, new).write(self.outputs, per_row)
 
     def each_vector(self, row: Value, visit: Callable[[Spot], None]) -> None:
         self._vectors(row, visit, self.start, self.stop)
@@ -221,7 +264,7 @@ class _Strip:
     def _reader(self, spot: Spot, position: Value) -> Callable[[Node], Value]:
         return lambda leaf: self.inputs[leaf].load(spot) if leaf.free else position
 
-    def _through_tables(self, visit: Visit, _: Spot, start: Value, stop: Value) -> None:
+    def _through_tables(self, visit: Visit, _: Spot, start: Value, stop: Value, __: int) -> None:
         builder, kind = self.builder, ir.ArrayType(FLOATS[self.kernel.bits], ROW_LENGTH)
         with count_to(builder, stop, start=start) as index:
 
@@ -232,7 +275,7 @@ class _Strip:
                 table.initializer, table.global_constant = kind(list(leaf.payload)), True
                 return self.lanes.splat(builder.load(builder.gep(table, [INT32(0), index])))
 
-            visit(read, Spot(index, INT64(0)))
+            visit(read, Spot(index, INT64(0)), 0)
 
     def _splat_index(self, index: Value) -> Value:
         return self.lanes.splat(self.builder.sitofp(index, FLOATS[self.kernel.bits]))
@@ -260,10 +303,10 @@ class _RowSum:
 class _ColumnSums:
     """Sums over a tile's rows: on the stack in working precision, then into the float64 totals."""
 
-    def __init__(self, strip: _Strip, totals: Array) -> None:
+    def __init__(self, strip: _Strip, totals: Array, room: int = MAX_SUMMED_COLUMNS) -> None:
         self.strip, self.builder, self.totals = strip, strip.builder, totals
         self.element = FLOATS[strip.kernel.bits]
-        self.buffer = on_stack(self.builder, self.element, MAX_SUMMED_COLUMNS)
+        self.buffer = on_stack(self.builder, self.element, room)
         with count_to(self.builder, strip.stop, strip.lanes.count, strip.start) as column:
             self._store(strip.lanes.constant(0), column)
 

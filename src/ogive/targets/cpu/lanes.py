@@ -208,10 +208,10 @@ def repeat(builder: ir.IRBuilder, test: Callable[[], Value]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def count_to(
-    builder: ir.IRBuilder, stop: Value, step: int = 1, start: Value | None = None
+    builder: ir.IRBuilder, stop: Value, step: int | Value = 1, start: Value | None = None
 ) -> Iterator[Value]:
     """`for index in range(start, stop, step):`"""
     index = Cell(builder, start or INT64(0))
     with repeat(builder, lambda: builder.icmp_signed("<", index.get(), stop)):
         yield index.get()
-        index.set(builder.add(index.get(), INT64(step)))
+        index.set(builder.add(index.get(), INT64(step) if isinstance(step, int) else step))

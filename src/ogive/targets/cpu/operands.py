@@ -24,7 +24,7 @@ from ogive.targets.geometry import ITEM_SIZES
 # Elements up to this far apart are read as whole vectors and picked out, which beats gathering.
 LARGEST_STEP = 4
 STRIDED = -1
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 _STORED = {
     "float16": ir.HalfType(),
@@ -39,6 +39,7 @@ class Operand(NamedTuple):
     step: int  # in elements from one column to the next, or STRIDED
     summed: bool = False  # an output that is a float64 total, which the kernel adds to
     per_row: bool = False  # whether it has one value for each row of a program with rows
+    shared: bool = False  # whether all the rows of a tile have the same one, in ALONG
     # Its place among `step` adjacent operands that interleave with no gap. They move as one.
     interleaved_at: int | None = None
 
@@ -58,7 +59,7 @@ class Array:
         self, lanes: Lanes, operand: Operand, table: Value, earlier: Sequence[Array]
     ) -> None:
         self.lanes, self.builder = lanes, lanes.builder
-        self.dtype, self.step, self.summed, self.per_row, self.interleaved_at = operand
+        self.dtype, self.step, self.summed, self.per_row, self.shared, self.interleaved_at = operand
         self._before = earlier[-1] if self.interleaved_at else None
         self._woven: Value = None  # what this operand and those before it are about to store
         index = len(earlier) - (self.interleaved_at or 0)
@@ -168,8 +169,8 @@ class Array:
             mask = builder.and_(mask, self._own_lanes())
         if self.step != STRIDED:
             # Zen 5 does not prefetch for masked accesses, which makes memory three times as slow.
-            for line in range(0, vector.count * ITEM_SIZES[self.dtype], _CACHE_LINE):
-                self.prefetch(spot, line + 2 * _CACHE_LINE)
+            for line in range(0, vector.count * ITEM_SIZES[self.dtype], CACHE_LINE):
+                self.prefetch(spot, line + 2 * CACHE_LINE)
             return [f"llvm.masked.{dense}.{mangle(vector)}.p0", self.pointer(spot), INT32(1), mask]
         offsets = builder.mul(lanes.splat(self.column_stride), lanes.indices(INT64))
         addresses = builder.add(lanes.splat(builder.ptrtoint(self.pointer(spot), INT64)), offsets)

@@ -99,7 +99,10 @@ class Plan(Planner):
                 step = columns.strides[k]
             elif columns.size == 1 and place is not Place.VALUE and not (summed or per_row):
                 step = 1  # it makes no difference, and that kernel is likely to exist
-            operands.append(Operand(layout.dtype, step, summed, per_row, interleaved.get(k)))
+            shared = tiling.mode is Mode.ALONG and rows.size > 1 and not rows.strides[k]
+            operands.append(
+                Operand(layout.dtype, step, summed, per_row, shared, interleaved.get(k))
+            )
             fresh = self._fresh.pop(position, 0) if place is Place.POINTER else 0
             strides = [loop.strides[k] * item for loop in (rows, columns, *reversed(outer))]
             slot = Slot(
@@ -109,7 +112,13 @@ class Plan(Planner):
         cost = prod(work.shape) * element_cost(work.nodes) * work.bits // 512
         self.cost += cost
         compiled = kernel.Kernel(
-            work.nodes, tuple(operands), work.bits, tiling.mode, tiling.long_rows
+            work.nodes,
+            tuple(operands),
+            work.bits,
+            tiling.mode,
+            tiling.long_rows,
+            tiling.block,
+            tiling.summed_columns,
         )
         self.kernels.append(kernel.load(compiled))
         stage = Stage(

@@ -19,6 +19,7 @@ from ogive.targets.planner import Work
 _TILE_ELEMENTS = 8192
 _MAX_SUMMED_ROWS = 64  # added in working precision before they join a float64 total
 _MAX_SUMMING_PARTS = 64
+_SUMMING_STACK = 64 << 10  # bytes
 _MAX_PARTS = 4096
 _SHORT_ROW = 4  # up to here, a row would leave most of a vector's lanes idle
 
@@ -32,6 +33,8 @@ class Tiling:
     groups: int = 1
     most_parts: int = _MAX_PARTS
     long_rows: bool = False
+    block: int = 0
+    summed_columns: int = 0
 
     @property
     def tiles(self) -> int:
@@ -84,7 +87,21 @@ def tile_rows(work: Work, totals_bytes: int) -> Tiling:
     # More parts feed more threads, but one thread clears and adds up all their totals. The square
     # root balances the two, and a power of two shares out evenly.
     balanced = max(1, isqrt(4 * prod(work.shape) // totals_bytes))
-    return replace(tiling, most_parts=min(_MAX_SUMMING_PARTS, 1 << balanced.bit_length() - 1))
+    tiling = replace(tiling, most_parts=min(_MAX_SUMMING_PARTS, 1 << balanced.bit_length() - 1))
+    *outer, rows, columns = tiling.loops
+    by_column = [
+        k
+        for k, write in enumerate(work.writes, len(work.reads))
+        if write.summed and columns.strides[k]
+    ]
+    if tiling.mode is Mode.ACROSS or not by_column or any(rows.strides[k] for k in by_column):
+        return tiling
+    room = _SUMMING_STACK // (len(by_column) * work.bits // 8) // 16 * 16
+    if columns.size > room:
+        return tiling
+    # A tile's rows are added up on the stack, which is quicker than to add each to the totals.
+    share = ceil(rows.size * prod(loop.size for loop in outer) / tiling.most_parts)
+    return replace(tiling, rows=ceil(share / ceil(share / _MAX_SUMMED_ROWS)), summed_columns=room)
 
 
 def _tile_whole_rows(work: Work) -> Tiling:
@@ -104,7 +121,23 @@ def _tile_whole_rows(work: Work) -> Tiling:
             row.size,
             long_rows=row.size > MAX_SERIAL_TERMS * lanes,
         )
-    width = ceil(count / 16) * 16
+    block = _block(work, beside.size, lanes)
+    step = max(block, 16)
+    width = ceil(count / step) * step
+    while 0 < beside.size % width < block:  # the last tile must hold a block too
+        width += step
     return Tiling(
-        Mode.ACROSS, [*outer, row, beside], row.size, width, long_rows=row.size > MAX_SERIAL_TERMS
+        Mode.ACROSS,
+        [*outer, row, beside],
+        row.size,
+        width,
+        long_rows=row.size > MAX_SERIAL_TERMS,
+        block=block,
     )
+
+
+def _block(work: Work, available: int, lanes: int) -> int:
+    """How many rows go side by side: enough for whole cache lines, if the code stays small."""
+    cost = element_cost(work.nodes)
+    registers = 4 if cost <= 100 else 2 if cost <= 400 else 1
+    return next((n * lanes for n in (4, 2, 1) if n <= registers and n * lanes <= available), 0)
