@@ -300,8 +300,9 @@ def test_a_mask_that_is_meant_to_be_added_is_refused(lib):
 def test_masks_of_ones_and_zeros(lib):
     x = np.float32([1, 1, 3])
     assert lib.run(og.softmax, x, where=np.int32([1, 1, 0])).tolist() == [0.5, 0.5, 0]
-    y = og.softmax(lib.array(x), where=lib.array(np.float32([1, 1, 0])))
-    assert y.tolist() == [0.5, 0.5, 0]
+    for dtype in (np.int32, np.float32):  # constants, whose values can be checked
+        with_mask = functools.partial(og.softmax, where=lib.array(dtype([1, 1, 0])))
+        assert lib.run(with_mask, x).tolist() == [0.5, 0.5, 0]
 
 
 @simplex

@@ -8,7 +8,9 @@ from scipy import special
 
 import ogive as og
 from ogive.frameworks import numpy as adapter
-from ogive.graph.program import Family
+from ogive.graph import ops
+from ogive.graph.node import var
+from ogive.graph.program import Family, program
 from ogive.targets.cpu import jit
 
 OLDER_PROCESSORS = {256: "x86-64-v3", 128: "x86-64-v2"}  # the last has no fused multiply-add
@@ -50,6 +52,16 @@ def check_sums(rng):
         np.testing.assert_array_equal(got, expected)
 
 
+def check_sums_over_rows(rng):
+    x = rng.integers(-4, 5, (131, 37)).astype(np.float32)
+    weighted = program(2, [var(1) * (var(0) - ops.row_sum(var(0)))])
+    backward = Family("in the weight", lambda _: weighted.vjp((False, True)))
+    expected = (x * (x - x.sum(1, keepdims=True))).sum(0)
+    for view in (x, np.asfortranarray(x)):
+        (got,) = adapter.call(backward, (), [view, np.ones_like(expected), view])
+        np.testing.assert_array_equal(got, expected)
+
+
 def check_quadrature():
     """E[z Φ(z)] = 1 / (2√π)."""
     np.testing.assert_allclose(
@@ -71,6 +83,7 @@ if __name__ == "__main__":
     check_functions(np.float64)
     check_layouts(np.random.default_rng(0))
     check_sums(np.random.default_rng(0))
+    check_sums_over_rows(np.random.default_rng(0))
     check_quadrature()
     assert not any("avx512." in text for text in sources)
     print("all checks passed")

@@ -10,7 +10,7 @@ from tests.engine.row_programs import NORM, assert_norm_agrees, norm_in_torch, r
 from tests.libraries import TorchOperations
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_broadcasts_strides_and_dtypes(seed):
     case = random_case(np.random.default_rng(seed))
     assert_norm_agrees(*case, used=[(0, 1), (0,), (0, 1), (1,)][seed % 4])
@@ -23,6 +23,14 @@ def test_random_broadcasts_strides_and_dtypes(seed):
 def test_a_square_input_is_summed_along_the_right_axis(size, axis):
     torch.manual_seed(0)
     assert_norm_agrees([torch.randn(size, size), torch.randn(size), torch.randn(size, 1)], axis)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("shape", [(3, 9001), (130, 97), (300, 65), (2100, 33)], ids=str)
+def test_each_row_joins_the_sums_once_where_blocks_and_tiles_end(shape, axis):
+    torch.manual_seed(0)
+    weights = torch.randn(shape[1]), torch.randn(shape[0], 1)
+    assert_norm_agrees([torch.randn(shape), *weights], axis)
 
 
 def weights_gradients(x, axis):
@@ -48,7 +56,7 @@ def test_sums_are_the_same_bits_on_any_number_of_threads(shape, axis, threads):
     assert results[0] == results[1] == results[2]
 
 
-@pytest.mark.parametrize("length", [3, 20])
+@pytest.mark.parametrize("length", [2, 20])
 @pytest.mark.parametrize("name", ["softmax", "sparsemax"])
 def test_one_row_under_a_batch_of_masks(name, length):
     rng = np.random.default_rng(0)

@@ -32,6 +32,10 @@ CASES = {
     "packed": (lambda x, p: og.swiglu(x, axis=1), lambda x, p: halves(x, 1)),
     "packed last": (lambda x, p: og.swiglu(x), lambda x, p: halves(x, -1)),
     "softmax": (lambda x, p: og.softmax(x, 1), lambda x, p: x.softmax(1)),
+    "softmax over two axes": (
+        lambda x, p: og.softmax(x, (3, 1)),
+        lambda x, p: x.exp() / x.exp().sum((1, 3), keepdim=True),
+    ),
     "maxout": (lambda x, p: og.maxout(x, 2, 1), lambda x, p: x.unflatten(1, (-1, 2)).amax(2)),
     "maximum": (lambda x, p: og.maxout(x, axis=2), lambda x, p: x.amax(2)),
     "weights": (
@@ -69,6 +73,23 @@ def test_a_saved_input_may_come_back_in_another_layout():
     with torch.autograd.graph.saved_tensors_hooks(LAYOUTS["sliced"], lambda x: x):
         y = og.swiglu(x, axis=1)
     assert_close(*(torch.autograd.grad(loss(each), x) for each in (y, halves(x, 1))))
+
+
+@pytest.mark.parametrize(
+    ("layout", "axis"),
+    [
+        ("contiguous", (2, 1)),
+        ("channels last", (1, 3)),
+        ("reversed axes", None),
+        ("sliced", (0, 1)),
+    ],
+)
+def test_axes_that_are_neighbours_in_memory_need_no_copy(layout, axis):
+    x = LAYOUTS[layout](torch.randn(3, 6, 5, 4)).requires_grad_()
+    y = og.softmax(x, axis)
+    ((source, _),) = y.grad_fn.next_functions
+    assert source.variable is x  # autograd saw no operation in between
+    assert_close(y, x.exp() / x.exp().sum(axis, keepdim=True))
 
 
 def test_reshaping_strides_agrees_with_numpy():

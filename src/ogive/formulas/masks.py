@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from ogive import frameworks
 from ogive.formulas.formula import Real
 from ogive.frameworks import shapes
@@ -32,11 +34,13 @@ def checked(where: Real, x: Any) -> Any:
     if "bool" in dtype:
         return mask
     is_concrete = frameworks.adapter_for((mask,)).is_concrete(mask)
+    # Under jax.jit, even operations on a concrete array are traced, but NumPy's are not.
+    values = np.asarray(mask) if is_concrete and hasattr(mask, "__array_namespace__") else mask
     if "int" in dtype:
-        if is_concrete and (mask < 0).any():
+        if is_concrete and (values < 0).any():
             raise MaskError(f"the mask has negative entries. {_CURE}")
     # Floats that are all 0 keep everything in one convention, and nothing in the other.
-    elif not (is_concrete and ((mask == 0) | (mask == 1)).all() and (mask == 1).any()):
+    elif not (is_concrete and ((values == 0) | (values == 1)).all() and (values == 1).any()):
         raise MaskError(f"the mask holds floats, so 0 could mean to keep or to drop. {_CURE}")
     return mask
 
