@@ -57,6 +57,13 @@ def test_smooth_hides_a_branch_from_the_kinks():
     assert og.activation(smooth=True)(pieced).kinks() == ()
 
 
+@pytest.mark.needs("autodiff")
+def test_moments_do_not_rely_on_a_false_claim_of_smoothness(lib):
+    f = og.activation(lambda x: 1 if x > 0 else 0, derivative=lambda x: 7, smooth=True)
+    slope = lib.run(lib.grad(lambda bias: og.moments(f, bias=bias)[0]), X)
+    np.testing.assert_allclose(slope, norm.pdf(X), rtol=1e-9)
+
+
 def test_stop_gradient_passes_the_value_only():
     f = og.activation(lambda x: x * og.math.stop_gradient(x))
     assert (f(3.0), f.derivative()(3.0), f.derivative().derivative()(3.0)) == (9, 3, 0)

@@ -3,6 +3,7 @@
 At these sizes a walk without a memo would never finish, and one that recurses would overflow.
 """
 
+import functools
 import pickle
 import random
 
@@ -60,6 +61,14 @@ def test_definitions_nest_deeper_than_pythons_stack():
     assert f.derivative()(1.0) == pytest.approx(1.001**600)
     assert pickle.loads(pickle.dumps(f)) == f
     assert pickle.loads(pickle.dumps(f._family.program(()))) is f._family.program(())
+
+
+def test_nested_definitions_are_measured_with_what_they_share():
+    f, value, slope = og.identity, 1.0, 1.0
+    for _ in range(200):
+        f = og.activation(functools.partial(lambda g, x: og.math.sin(g(x)), f), smooth=True)
+        value, slope = np.sin(value), slope * np.cos(value)
+    assert f.derivative()(1.0) == pytest.approx(slope)
 
 
 def wrapped(f):

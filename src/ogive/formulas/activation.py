@@ -42,8 +42,7 @@ def activation(function: Callable[..., Real] | None = None, /, **options: Any) -
         derivative: A function to use as the derivative in x, or a mapping from "x" and parameters'
             names to such functions. They may be exact or surrogates. Each takes what its
             arguments name: x, parameters, and the formula's value as `output`.
-        smooth: Promises that the branches make no kink and that declared derivatives are exact,
-            which lets the moments skip those branches.
+        smooth: Says that the branches make no kink, so that `kinks` leaves them out.
         learned: The parameters that a layer learns by default.
         domains: For each parameter that has one, the interval (low, high) to keep it in.
         moment_domains: Narrower intervals for normalized layers, outside which it has no moments.
@@ -71,6 +70,9 @@ def _formula(
         if isinstance(defaults.get(wrt), tuple | list):
             raise ValueError(f"a derivative cannot be declared for the list {wrt}. Leave it out.")
 
+    module = getattr(function, "__module__", None) or ""
+    is_ours = module.startswith("ogive.")
+
     def body_for(function: Rule, rules: Mapping[str, Rule]) -> Rule:
         def with_rules(x: Node, /, **params: Any) -> Node:
             arguments = [x, *parameters.leaves(params)]
@@ -82,13 +84,12 @@ def _formula(
                 for wrt, rule in rules.items()
             }
             value = trace(lambda: function(x, **params), "its value")
-            definition = Definition(value, tuple(map(declared.get, arguments)), smooth)
+            partials = tuple(map(declared.get, arguments))
+            definition = Definition(value, partials, smooth and is_ours, claims_smooth=smooth)
             return make("call", *arguments, payload=definition)
 
         return with_rules if rules or smooth else function
 
-    module = getattr(function, "__module__", None) or ""
-    is_ours = module.startswith("ogive.")
     body = body_for(function, rules)
     if not is_ours and parameters.has_lists(defaults):
         snapshot = Snapshot(function, rules)
@@ -141,7 +142,9 @@ def _require_own_symbols(
         return own[-1]
 
     x, params = fresh(), {key: fresh(default) for key, default in defaults.items()}
-    runs = [functools.partial(call_rule, rule, x, fresh(), params, x_name) for rule in rules]
+    runs: list[Callable[[], Real]] = [
+        functools.partial(call_rule, rule, x, fresh(), params, x_name) for rule in rules
+    ]
     for run in (lambda: function(x, **params), *runs):
         if trace(run, name).free - {symbol.payload for symbol in own}:
             raise TraceError(

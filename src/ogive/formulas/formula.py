@@ -16,6 +16,7 @@ from ogive.formulas import parameters
 from ogive.formulas.parameters import Default, Symbols, Variant
 from ogive.frameworks.views import SAME, View
 from ogive.graph import kinks, ops
+from ogive.graph.calls import trusting
 from ogive.graph.derivatives import derivative
 from ogive.graph.node import Node, TraceError, hole, make, var
 from ogive.graph.program import Family, Program, program
@@ -134,7 +135,9 @@ class Formula(Generic[P]):
         variant, values = parameters.flatten(self.defaults, params)
         symbols, count = parameters.symbols(self.name, self.defaults, variant, first=1)
         x = hole("x")
-        _, switches = kinks.split_at_kinks(self.inline(x, symbols), x, lambda j: hole(str(j)) > 0)
+        _, switches = kinks.split_at_kinks(
+            trusting(self.inline(x, symbols)), x, lambda j: hole(str(j)) > 0
+        )
         lines = [kinks.line(switch, x) for switch in switches if kinks.is_affine(switch, x)]
         roots = program(count, [0 - offset / rate for offset, rate in lines])
         found = frameworks.numpy_adapter.run(roots, [0.0, *map(float, values)])
@@ -275,6 +278,7 @@ def _restore(
         return known[parameters.all_of(params)]
 
     # A pickle of the first release has no origin, and is no more than its graphs.
-    formula: Formula[...] = Formula(name, body, defaults, **{"_origin": digest(graphs)} | settings)
+    settings.setdefault("_origin", digest(graphs))
+    formula: Formula[...] = Formula(name, body, defaults, **settings)
     formula._graphs.update(known)
     return formula

@@ -30,7 +30,8 @@ def call_rule(
     unused = [name for name in ("output", *params) if name not in names]
     bound = rule.keywords if isinstance(rule, functools.partial) else {}
     wants_x = not {"x", x_name} & {*names}
-    positional, keywords = [], {}
+    positional: list[Any] = []
+    keywords: dict[str, Any] = {}
     for index, argument in enumerate(arguments):
         name, is_first = argument.name, index == 0 and wants_x
         if argument.kind is argument.VAR_KEYWORD:

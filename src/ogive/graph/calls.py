@@ -2,23 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ogive.graph.limits import one_job
 from ogive.graph.node import Node, make, var
-from ogive.graph.walk import ordered
+from ogive.graph.walk import Definition, ordered, rewrite
+
+
+def inline_calls(roots: Sequence[Node], *, keep_smooth: bool = False) -> list[Node]:
+    """The graphs without their declared derivatives."""
+    return _inline(roots, keep=lambda definition: keep_smooth and definition.smooth)
+
+
+def trusting(root: Node) -> Node:
+    """`root`, with each definition that claims to be smooth taken at its word."""
+
+    def rule(node: Node) -> Node:
+        if node.op != "call":
+            return node
+        trusted = Definition(node.payload.value, node.payload.partials, smooth=True)
+        return make("call", *node.args, payload=trusted)
+
+    return rewrite(_inline([root], keep=lambda definition: definition.claims_smooth), rule)[0]
 
 
 @one_job()
-def inline_calls(roots: Sequence[Node], *, keep_smooth: bool = False) -> list[Node]:
-    """The graphs without their declared derivatives."""
+def _inline(roots: Sequence[Node], keep: Callable[[Definition], bool]) -> list[Node]:
     values: dict[Node, Node] = {}  # of the calls, once their arguments are inlined
 
     def inline(graphs: Sequence[Node], new: dict[Node, Node]) -> Iterator[Node]:
         """Fill in `new`, pausing at each call whose value is not known yet."""
         for node in ordered(graphs, skip=new):
             result = make(node.op, *(new[arg] for arg in node.args), payload=node.payload)
-            if node.op == "call" and not (keep_smooth and node.payload.smooth):
+            if node.op == "call" and not keep(node.payload):
                 if result not in values:
                     yield result
                 result = values[result]

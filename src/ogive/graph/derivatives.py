@@ -283,8 +283,8 @@ def _partials_of_call(call: Node, places: Sequence[int]) -> list[Node]:
         graph = definition.partials[i]
         if graph is None:
             graph = _derived(definition, i)
-            if definition.smooth and graph.op != "const" and count <= _FEW_VARIABLES:
-                smooth = Definition(graph, (None,) * count, True)
+            if definition.claims_smooth and graph.op != "const" and count <= _FEW_VARIABLES:
+                smooth = Definition(graph, (None,) * count, definition.smooth, True)
                 graph = make("call", *map(var, range(count)), payload=smooth)
         graphs.append(graph)
     return substitute_all(graphs, [*call.args, call])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 
+from ogive.graph.calls import inline_calls
 from ogive.graph.limits import MAX_NODES, one_job, too_large
 from ogive.graph.node import (
     Node,
@@ -47,8 +48,9 @@ def trace(run: Callable[[], Operand], name: str) -> Node:
     try:
         with one_job():
             graph = explore({})
-        if (count := size([graph])) > MAX_NODES:
-            raise too_large(f"it has {count:,} operations, and the limit is {MAX_NODES:,}")
+            # The first count is quick, but takes no account of what calls share.
+            if size([graph]) > MAX_NODES and (count := size(inline_calls([graph]))) > MAX_NODES:
+                raise too_large(f"it has {count:,} operations, and the limit is {MAX_NODES:,}")
         return graph
     except TraceError as error:
         raise TraceError(f"cannot trace {name}: {str(error).rstrip('.')}.") from error

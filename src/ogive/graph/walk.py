@@ -80,10 +80,18 @@ class Definition:
 
     `partials` has a graph for each argument, or None to differentiate `value`. In a partial, the
     variable after the last argument is the function's result. `smooth` promises that the
-    branches in `value` make no kink and that the partials are exact.
+    branches in `value` make no kink and that the partials are exact. Only the catalogue's
+    functions are tested for that. A user's is at most `claims_smooth`, on which no number relies.
     """
 
-    def __init__(self, value: Node, partials: tuple[Node | None, ...], smooth: bool) -> None:
+    def __init__(
+        self,
+        value: Node,
+        partials: tuple[Node | None, ...],
+        smooth: bool,
+        claims_smooth: bool = False,
+    ) -> None:
+        self.claims_smooth = claims_smooth or smooth
         self.value, self.partials, self.smooth = value, partials, smooth
         self.derived: dict[int, Node] = {}  # the derivatives of `value` that have been needed
         # Now, while those of the definitions inside are known, so that nothing recurses later.
@@ -104,7 +112,7 @@ class Definition:
 
     def _flat(self) -> tuple[Any, ...]:
         partials = tuple(None if p is None else flatten([p]) for p in self.partials)
-        return flatten([self.value]), partials, self.smooth
+        return flatten([self.value]), partials, self.smooth, self.claims_smooth
 
 
 def size(roots: Iterable[Node]) -> int:
@@ -123,9 +131,11 @@ def definitions(roots: Iterable[Node]) -> list[Definition]:
     return ordered(called(roots), children=lambda each: called([each.value, *each.partials]))
 
 
-def _definition(value: Listing, partials: tuple[Listing | None, ...], smooth: bool) -> Definition:
+def _definition(
+    value: Listing, partials: tuple[Listing | None, ...], *promises: bool
+) -> Definition:
     rules = tuple(None if p is None else unflatten(p)[0] for p in partials)
-    return Definition(unflatten(value)[0], rules, smooth)
+    return Definition(unflatten(value)[0], rules, *promises)
 
 
 def flatten(roots: Sequence[Node]) -> Listing:
