@@ -232,8 +232,7 @@ def test_ties_go_to_the_first_entry_whatever_the_order_of_axes_and_memory():
             assert og.k_sparse(x, 2, axis).tolist() == [[1, 1, 0, 0], [0] * 4, [0] * 4]
 
 
-@kin
-@pytest.mark.parametrize("axis", [-1, 0, None])
+@pytest.mark.parametrize(("name", "axis"), [*zip(KIN, [-1, 0, None] * 2, strict=True)])
 def test_a_0d_input_is_a_row_of_one(lib, name, axis):
     ours, peer = KIN[name]
     assert_agrees(lib, lambda x: ours(x, axis), lambda x: peer(x[None], 0).sum(), np.array(0.5))

@@ -43,7 +43,7 @@ class RowFunction:
         self._keeps_shape = ROW not in like
 
     def __call__(self, values: Sequence[Real], axis: Axis) -> Sequence[Any]:
-        """The outputs for an array and then arrays or numbers, whose broadcast `axis` refers to."""
+        """`values` are an array, then arrays or numbers. `axis` counts in their broadcast shape."""
         ndim = least = values[0].ndim
         for value in values[1:]:
             if not isinstance(value, _NUMBERS):
@@ -65,7 +65,7 @@ class RowFunction:
             axes = tuple(sorted(axes, key=lambda axis: -abs(steps[axis])))  # which spares a copy
         lengths = [_length(values, axis) for axis in axes]
         if self._keeps_shape and shapes.is_surely(math.prod(lengths) == 0):
-            axes, lengths = (), []  # rows of one entry give the same nothing, and have a maximum
+            axes, lengths = (), []  # an empty row has no maximum, so take no rows of one entry
         if len(axes) > 1:
             values = [_spanning(value, axes, lengths) for value in values]
         whole = _row_view(axes, lengths)
