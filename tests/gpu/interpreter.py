@@ -1,6 +1,7 @@
 """Runs the GPU kernels on CPU tensors, in Triton's interpreter (see conftest.py)."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import numpy as np
@@ -12,10 +13,10 @@ from ogive.targets.gpu.plan import Plan
 
 @contextlib.contextmanager
 def interpreted():
-    kernels._launch.cache_clear()
-    with mock.patch.object(kernels, "_CpuLaunch", InterpretedLaunch):
+    # Programs remember launches by the function that planned them, so a new one starts afresh.
+    planner = functools.partial(kernels._launch)
+    with mock.patch.multiple(kernels, _CpuLaunch=InterpretedLaunch, _launch=planner):
         yield
-    kernels._launch.cache_clear()
 
 
 class InterpretedLaunch(kernels.Launch):
