@@ -47,7 +47,7 @@ def assert_norm_agrees(inputs, axis, device="cpu", used=(0, 1)):
     """The `used` outputs and their gradients, against torch's own operations in float64."""
     ours = [each.to(device).detach().requires_grad_() for each in inputs]
     wide = [each.double().detach().requires_grad_() for each in inputs]
-    outputs = NORM(ours, axis), norm_in_torch(*torch.broadcast_tensors(*wide), axis)
+    outputs = NORM.run(ours, axis), norm_in_torch(*torch.broadcast_tensors(*wide), axis)
     got, expected = ([each[i] for i in used] for each in outputs)
     generator = torch.Generator().manual_seed(0)
     cotangents = [torch.randn(y.shape, generator=generator).to(y) for y in got]

@@ -29,7 +29,8 @@ def _k_sparse(x: Node, k: Node) -> Node:
     return ops.strict(x, select(kept, x, 0))
 
 
-_MAXOUT, _K_SPARSE = RowFunction("maxout", _maximum, (ROW,)), RowFunction("k_sparse", _k_sparse)
+_MAXOUT = RowFunction("maxout", _maximum, (ROW,), needs_entries=True)
+_K_SPARSE = RowFunction("k_sparse", _k_sparse)
 
 
 def maxout(x: Real, pieces: int | None = None, axis: Axis = -1) -> Real:
@@ -40,12 +41,9 @@ def maxout(x: Real, pieces: int | None = None, axis: Axis = -1) -> Real:
     Goodfellow et al. 2013, Maxout Networks.
     """
     x = frameworks.asarray(x)
-    axes = row_axes(axis, x.ndim)
+    axes = () if pieces is None else row_axes(axis, x.ndim)
     if pieces is None or (not axes and pieces == 1):
-        for each in axes:
-            if not shapes.holds(x.shape[each] > 0):
-                raise ValueError("maxout needs at least one entry along its axis, which is empty.")
-        return _MAXOUT((x,), axis)[0]
+        return _MAXOUT.run((x,), axis)[0]
     pieces = operator.index(pieces)
     if len(axes) != 1:
         raise ValueError(
@@ -70,4 +68,4 @@ def k_sparse(x: Real, k: int, axis: Axis = -1) -> Real:
     k = operator.index(k)
     if k < 0:
         raise ValueError(f"k_sparse cannot keep {k} entries. Pass a k of 0 or more.")
-    return _K_SPARSE((frameworks.asarray(x), float(k)), axis)[0]
+    return _K_SPARSE.run((frameworks.asarray(x), float(k)), axis)[0]

@@ -123,7 +123,7 @@ _SPARSEMAX, _ENTMAX15 = RowFunction("sparsemax", _sparsemax), RowFunction("entma
 
 def _on_rows(function: RowFunction, x: Real, axis: Axis, where: Real) -> Real:
     x = frameworks.asarray(x)
-    return function((x,) if where is None else (x, masks.checked(where, x)), axis)[0]
+    return function.run((x,) if where is None else (x, masks.checked(where, x)), axis)[0]
 
 
 def softmax(x: Real, axis: Axis = -1, where: Real = None) -> Real:

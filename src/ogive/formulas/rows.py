@@ -27,29 +27,37 @@ class RowFunction:
     """`body(*inputs)`, on rows that lie along any axes of inputs that broadcast.
 
     `body` returns a node for each entry of `like`, or just the node if there is one. An output
-    that is `ROW` is summed along the row, whose axes it drops.
+    that is `ROW` is summed along the row, whose axes it drops. With `needs_entries`, an empty row is
+    an error.
     """
 
     def __init__(
-        self, name: str, body: Callable[..., Node | Sequence[Node]], like: Shape = (FULL,)
+        self,
+        name: str,
+        body: Callable[..., Node | Sequence[Node]],
+        like: Shape = (FULL,),
+        *,
+        needs_entries: bool = False,
     ) -> None:
         def build(variant: tuple[int, int]) -> Program:
             count, depth = variant
             outputs = body(*map(var, range(count)))
             return program(count, [outputs] if isinstance(outputs, Node) else outputs, like, depth)
 
-        self.like = like
+        self.name, self.like, self._needs_entries = name, like, needs_entries
         self.family = Family(f"rows:{name}", build)  # by the number of inputs and `row_depth`
         self._keeps_shape = ROW not in like
 
-    def __call__(self, values: Sequence[Real], axis: Axis) -> Sequence[Any]:
+    def run(self, values: Sequence[Real], axis: Axis) -> Sequence[Any]:
         """`values` are an array, then arrays or numbers. `axis` counts in their broadcast shape."""
-        ndim = least = values[0].ndim
+        shape = values[0].shape
+        ndim = least = len(shape)
         for value in values[1:]:
             if not isinstance(value, _NUMBERS):
                 ndim, least = max(ndim, value.ndim), min(least, value.ndim)
-        depth = axes_behind(axis, ndim) if type(axis) is int and ndim else ndim
-        if depth >= least or (values[0].shape[-1 - depth] > 0) is not True:
+        is_one = type(axis) is int and -ndim <= axis < ndim
+        depth = ~operator.index(axis) % ndim if is_one else ndim  # type: ignore[arg-type]
+        if depth >= least or (shape[-1 - depth] > 0) is not True:
             return self._on_any_axes(values, row_axes(axis, ndim))
         # One axis that is not empty, and that all arrays have. It is the usual call, so kept short.
         if self._keeps_shape and not depth:
@@ -64,6 +72,10 @@ class RowFunction:
         if steps and len(steps) >= -axes[0] and self._is_symmetric(len(values)):
             axes = tuple(sorted(axes, key=lambda axis: -abs(steps[axis])))  # which spares a copy
         lengths = [_length(values, axis) for axis in axes]
+        if self._needs_entries and not all(shapes.holds(length > 0) for length in lengths):
+            raise ValueError(
+                f"{self.name} needs at least one entry along its axis, which is empty."
+            )
         if self._keeps_shape and shapes.is_surely(math.prod(lengths) == 0):
             axes, lengths = (), []  # an empty row has no maximum, so take no rows of one entry
         if len(axes) > 1:
