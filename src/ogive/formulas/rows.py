@@ -27,8 +27,8 @@ class RowFunction:
     """`body(*inputs)`, on rows that lie along any axes of inputs that broadcast.
 
     `body` returns a node for each entry of `like`, or just the node if there is one. An output
-    that is `ROW` is summed along the row, whose axes it drops. With `needs_entries`, an empty row is
-    an error.
+    that is `ROW` is summed along the row, whose axes it drops. With `needs_entries`, an empty row
+    is an error.
     """
 
     def __init__(
