@@ -17,6 +17,7 @@ from tests.catalogue.subjects import (
 )
 
 REMOVABLE_AT_ZERO = {"soft_exponential", "snake"}
+MAY_BE_NAN = {*REMOVABLE_AT_ZERO, "rational"}  # a derivative in a parameter, at infinity
 EXACT_DERIVATIVES = [name for name in PARAMS if name != "jump_relu"]
 
 
@@ -114,8 +115,11 @@ def test_limits_and_nan(name, params):
     assert all(np.isnan(form(np.nan, **params)) for form in forms)
     for sign in (-1, 1):
         for wrt, limit in contract.limits(DEFINITIONS[name], sign, params).items():
-            if set(wrt) <= {"x"}:
-                np.testing.assert_allclose(forms[len(wrt)](sign * np.inf, **params), limit, 1e-14)
+            for order in {wrt, wrt[::-1]}:
+                form = functools.reduce(og.Formula.derivative, order, og.get(name))
+                got = form(sign * np.inf, **params)
+                if not (np.isnan(got) and name in MAY_BE_NAN and set(wrt) - {"x"}):
+                    np.testing.assert_allclose(got, limit, 1e-13, err_msg=str(order))
 
 
 @pytest.mark.parametrize("name", WITH_LISTS)

@@ -69,7 +69,10 @@ def _rational_far_out(x: Real, p: Sequence[Real], q: Sequence[Real]) -> Real:
     for j, (lead, term) in enumerate(zip(leads, d, strict=True), 1):
         left = p[j] - slant * term
         p[j] = math.where(lead & (bottom != 0), vanish(left), left)
-    return _over_power(y, p, within, 1 / _over_power(y, d, within), slant)
+    # At infinity, 1/y = 0 hides how the asymptote's intercept depends on two coefficients at once.
+    mixed = sum(math.where(leads[k], p[k + 1] * vanish(d[k - 1]), 0) for k in range(1, len(d)))
+    hidden = vanish(math.where((y == math.inf) & (bottom != 0), mixed / bottom / bottom, 0))
+    return _over_power(y, p, within, 1 / _over_power(y, d, within), slant) - hidden
 
 
 def _rational_near(x: Real, p: Sequence[Real], q: Sequence[Real]) -> Real:
