@@ -67,6 +67,11 @@ def run(program: Program, values: Sequence[Any]) -> Sequence[Any]:
     mask: Any = functools.reduce(np.logical_or, masks) if masks else None
     if mask is not None and program.has_rows:  # every function along an axis leaves out −inf
         ready[0] = np.where(mask, np.array(-np.inf, ready[0].dtype), ready[0])
+    if isinstance(ready[0], float) and lead is not None and lead.itemsize < 4:
+        # The number takes the arrays' dtype only in the result, as half precision may not hold it.
+        results = run(program, [np.float32(ready[0]), *values[1:]])
+        with np.errstate(over="ignore"):
+            return [result.astype(lead.dtype) for result in results]
     if isinstance(ready[0], float):
         ready[0] = np.asarray(ready[0], np.float64 if lead is None else lead.dtype)
     if lead is None and "expect" not in program.operations:  # not worth compiling for

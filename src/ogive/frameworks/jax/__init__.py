@@ -20,7 +20,10 @@ asarray, moveaxis = jnp.asarray, jnp.moveaxis
 
 
 def promote(x: jax.Array, other: jax.Array) -> jax.Array:
-    return x.astype(jnp.result_type(x, other))
+    dtype = jnp.result_type(x, other)
+    if dtype.itemsize < 4 and not jnp.issubdtype(x.dtype, jnp.floating):
+        return x  # half precision may not hold it, and `call` gives it the default float
+    return x.astype(dtype)
 
 
 def is_concrete(value: jax.Array) -> bool:
@@ -58,10 +61,11 @@ def _compiled(program: Program) -> Any:
             if jnp.issubdtype(value.dtype, jnp.inexact) and value.dtype.name not in ITEM_SIZES:
                 raise unsupported_dtype(value.dtype)
         floats = [v if v.dtype.name in ITEM_SIZES else v.astype(float) for v in values]
-        if values[0].weak_type and not values[0].ndim:  # a number takes the arrays' dtype
-            floats[0] = floats[0].astype(
-                next((v for v in floats if not v.weak_type), floats[0]).dtype
-            )
-        return primitive.apply(program, floats)
+        if not values[0].weak_type or values[0].ndim:
+            return primitive.apply(program, floats)
+        # A number takes the arrays' dtype, but half precision only in the results: it may not fit.
+        dtype = next((v for v in floats if not v.weak_type), floats[0]).dtype
+        floats[0] = floats[0].astype(dtype if dtype.itemsize >= 4 else jnp.float32)
+        return [result.astype(dtype) for result in primitive.apply(program, floats)]
 
     return jax.jit(ogive)
