@@ -8,11 +8,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.jet import jet_rules
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from ogive.frameworks.batching import batched
-from ogive.frameworks.jax import kernels, namespace, sharded
+from ogive.frameworks.jax import jet, kernels, namespace, sharded
 from ogive.graph.program import ROW, Program
 from ogive.memo import recent
 
@@ -102,5 +103,6 @@ def _lower_on_cpu(ctx: Any, *operands: Any, program: Program) -> Any:
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
 batching.primitive_batchers[_primitive] = _batch
+jet_rules[_primitive] = jet.rule(apply)
 mlir.register_lowering(_primitive, _lower)
 mlir.register_lowering(_primitive, _lower_on_cpu, platform="cpu")
