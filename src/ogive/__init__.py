@@ -1,5 +1,7 @@
 """Activation functions for NumPy, PyTorch and JAX: accurate, fused and self-normalizing."""
 
+import sys as _sys
+
 from ogive import math
 from ogive.catalogue import gated, get, names
 from ogive.catalogue.algebraic import bent_identity, isrlu, isru, softsign, squareplus
@@ -62,6 +64,9 @@ from ogive.statistics.gain import gain
 from ogive.statistics.moments import moments
 from ogive.statistics.normalized import normalized
 from ogive.statistics.tailor import tailor
+
+if _sys.modules.get("keras"):  # it loads only the functions that have been registered with it
+    from ogive import keras  # noqa: F401
 
 __all__ = [
     "Formula",

@@ -7,7 +7,7 @@ import operator
 from ogive import frameworks
 from ogive.formulas import Real
 from ogive.formulas.rows import Axis, RowFunction, row_axes
-from ogive.frameworks import shapes
+from ogive.frameworks import labelled, shapes
 from ogive.frameworks.views import ONE_MORE_AXIS, View
 from ogive.graph import ops
 from ogive.graph.node import INF, Node, make, select
@@ -40,10 +40,10 @@ def maxout(x: Real, pieces: int | None = None, axis: Axis = -1) -> Real:
 
     Goodfellow et al. 2013, Maxout Networks.
     """
-    x = frameworks.asarray(x)
-    axes = () if pieces is None else row_axes(axis, x.ndim)
+    given, x = x, frameworks.asarray(x)
+    axes = () if pieces is None and given is x else row_axes(axis, x.ndim)
     if pieces is None or (not axes and pieces == 1):
-        return _MAXOUT.run((x,), axis)[0]
+        return labelled.like(given, _MAXOUT.run((x,), axis)[0], axes)
     pieces = operator.index(pieces)
     if len(axes) != 1:
         raise ValueError(
@@ -57,7 +57,8 @@ def maxout(x: Real, pieces: int | None = None, axis: Axis = -1) -> Real:
             "positive number of pieces that divides it."
         )
     views = View((length,), (length // pieces, pieces), depth, depth), ONE_MORE_AXIS
-    return frameworks.call_on_views(_MAXOUT.family, (1, depth), (x,), views)[0]
+    (largest,) = frameworks.call_on_views(_MAXOUT.family, (1, depth), (x,), views)
+    return labelled.like(given, largest, axes)
 
 
 def k_sparse(x: Real, k: int, axis: Axis = -1) -> Real:
@@ -68,4 +69,4 @@ def k_sparse(x: Real, k: int, axis: Axis = -1) -> Real:
     k = operator.index(k)
     if k < 0:
         raise ValueError(f"k_sparse cannot keep {k} entries. Pass a k of 0 or more.")
-    return _K_SPARSE.run((frameworks.asarray(x), float(k)), axis)[0]
+    return labelled.like(x, _K_SPARSE.run((frameworks.asarray(x), float(k)), axis)[0])

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ogive import frameworks
 from ogive.formulas import Real, masks
 from ogive.formulas.rows import Axis, RowFunction
+from ogive.frameworks import labelled
 from ogive.graph import ops
 from ogive.graph.node import INF, Node, select
 from ogive.graph.ops import row_max, row_sum, stop_gradient, vanish
@@ -122,8 +123,9 @@ _SPARSEMAX, _ENTMAX15 = RowFunction("sparsemax", _sparsemax), RowFunction("entma
 
 
 def _on_rows(function: RowFunction, x: Real, axis: Axis, where: Real) -> Real:
-    x = frameworks.asarray(x)
-    return function.run((x,) if where is None else (x, masks.checked(where, x)), axis)[0]
+    rows = frameworks.asarray(x)
+    values = (rows,) if where is None else (rows, masks.checked(labelled.aligned(where, x), rows))
+    return labelled.like(x, function.run(values, axis)[0])
 
 
 def softmax(x: Real, axis: Axis = -1, where: Real = None) -> Real:

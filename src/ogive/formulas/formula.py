@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, Self, TypeA
 from ogive import frameworks
 from ogive.formulas import parameters
 from ogive.formulas.parameters import Default, Symbols, Variant
+from ogive.formulas.saving import KerasConfig
 from ogive.frameworks.views import SAME, View
 from ogive.graph import kinks, ops
 from ogive.graph.calls import trusting
@@ -46,7 +47,7 @@ _by_handle: Registry[Formula[...]] = Registry()
 _graphs_by_key: Registry[_Graphs] = Registry()
 
 
-class Formula(Generic[P]):
+class Formula(KerasConfig, Generic[P]):
     """An elementwise function of x and some parameters. Make one with `ogive.activation`.
 
     Attributes:

@@ -9,13 +9,15 @@ from ogive.formulas import parameters
 from ogive.formulas.formula import Formula, Real
 from ogive.formulas.parameters import Variant
 from ogive.formulas.rows import axes_behind
+from ogive.formulas.saving import KerasConfig
+from ogive.frameworks import labelled
 from ogive.frameworks.views import ONE_MORE_AXIS, View
 from ogive.graph import ops
 from ogive.graph.node import select, var
 from ogive.graph.program import ROW, Family, Program, program
 
 
-class GatedUnit:
+class GatedUnit(KerasConfig):
     """f(gate) · value. Make one with `ogive.gated`."""
 
     def __init__(self, formula: Formula[...], name: str | None = None) -> None:
@@ -65,7 +67,7 @@ class GatedUnit:
         self, x: Real, axis: int, variant: tuple[Variant, bool], values: list[Any]
     ) -> Real:
         adapter = frameworks.adapter_for((x,))
-        x = adapter.asarray(x)
+        given, x = x, adapter.asarray(x)
         after = axes_behind(axis, x.ndim)
         axis, length = axis % x.ndim, x.shape[axis]
         half = length // 2
@@ -76,7 +78,8 @@ class GatedUnit:
             )
         if adapter.needs_halves(x):
             before = (slice(None),) * axis
-            first, second = x[(*before, slice(half))], x[(*before, slice(half, None))]
+            first = labelled.like(given, x[(*before, slice(half))], (axis,))
+            second = labelled.like(given, x[(*before, slice(half, None))], (axis,))
             pair = (first, second) if variant[1] else (second, first)
             return frameworks.call(self._separate, variant[0], (*pair, *values))[0]
         # Rows of two, so that the gradient is written straight into one packed array.

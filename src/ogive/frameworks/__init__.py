@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 from numpy import ndarray
 
+from ogive.frameworks import labelled, symbols
 from ogive.frameworks import numpy as numpy_adapter
-from ogive.frameworks import symbols
 from ogive.frameworks.views import Views, inward, outward
 from ogive.graph.node import Node
 from ogive.graph.program import Family
@@ -80,6 +80,8 @@ def _search(values: Sequence[Any]) -> ModuleType | None:
             import ogive.frameworks.jax as jax_adapter
 
             return jax_adapter
+        if labelled.has_labels(value):
+            return labelled
     return None
 
 
