@@ -112,3 +112,8 @@ def test_an_axis_that_changes_loses_only_its_own_labels():
     gated = VALUES[:, :2] * special.expit(VALUES[:, 2:])
     assert_same(og.glu(FRAME), pd.DataFrame(gated, FRAME.index))
     assert_same(og.glu(ARRAY), xr.DataArray(gated, {"row": ARRAY.row}, ARRAY.dims))
+
+
+def test_a_frame_of_coefficients_gives_its_rows():
+    got = og.rational(SERIES, p=pd.DataFrame(VALUES), q=[])
+    assert_same(got, VALUES[0] + VALUES[1] * SERIES + VALUES[2] * SERIES**2)

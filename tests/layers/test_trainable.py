@@ -8,6 +8,7 @@ from flax import nnx
 from torch import nn
 from torch.testing import assert_close
 
+import ogive as og
 import ogive.flax as of
 import ogive.torch as ot
 from tests.layers.drivers import Nnx, Torch, normal
@@ -83,3 +84,9 @@ def test_a_held_parameter_resets_to_its_first_value():
 def test_a_frozen_parameter_is_plain_numbers():
     frozen = nn.Parameter(torch.tensor([1.0, 2.0]), requires_grad=False)
     assert list(ot.Activation("swish", 2, beta=frozen).parameters()) == []
+
+
+def test_a_formula_takes_no_parameter_as_a_default():
+    given = nn.Parameter(torch.tensor(2.0))
+    with pytest.raises(og.TraceError, match="tracks gradients"):
+        og.activation(lambda x, slope=given: slope * x)

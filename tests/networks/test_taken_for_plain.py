@@ -90,3 +90,12 @@ def test_it_has_the_attributes_of_the_plain_layer(name):
     )
     assert repr(ours) == f"Unit{plain}"
     assert all(getattr(ours, each) == getattr(plain, each) for each in plain.__constants__)
+
+
+def test_a_transformer_layer_calls_it_in_inference_too():
+    torch.manual_seed(0)
+    model, x = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), torch.randn(2, 3, 4)
+    model.linear1 = ot.UnitLinear(4, 8, bias=True, init_norm=3.0)
+    expected = model.eval()(x)
+    with torch.no_grad():
+        assert_close(model(x), expected)

@@ -45,7 +45,7 @@ def _coefficients(name: str, value: Any) -> list[Any]:
             f"{name} has {len(value)} coefficients, and the limit is {MAX_COEFFICIENTS}. In an "
             "array of coefficients, their own axis must come first."
         )
-    return list(value)
+    return list(value.to_numpy() if hasattr(value, "columns") else value)  # not a frame's names
 
 
 def symbols(
@@ -78,6 +78,12 @@ def leaves(params: Symbols) -> list[Node]:
 
 
 def as_default(owner: str, name: str, value: Any) -> Default:
+    entries = value if isinstance(value, list | tuple) else [value]
+    if any(getattr(each, "requires_grad", False) for each in entries):
+        raise TraceError(
+            f"cannot trace {owner}: the default of {name} tracks gradients, but a default is a "
+            "constant. Give it a number, and pass the tensor in the call or to the layer."
+        )
     try:
         if not isinstance(value, str):
             return _each(float, tuple(value) if isinstance(value, list) else value)

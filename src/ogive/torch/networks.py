@@ -124,9 +124,16 @@ class UnitLinear(_UnitWeights):
     ) -> None:
         sizes = (in_features, out_features, bias)
         super().__init__(*sizes, device=device, dtype=dtype, init_norm=init_norm, centre=centre)
+        if bias:
+            self.register_forward_pre_hook(_keep_off_fast_path)
 
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return nn.functional.linear(x, weight, bias)
+
+
+def _keep_off_fast_path(layer: nn.Module, inputs: Any) -> None:
+    """In inference, `nn.TransformerEncoderLayer` reads its linear layers' weights and biases
+    without calling them, unless one has a hook."""
 
 
 class _UnitConv(_UnitWeights):
