@@ -1,15 +1,24 @@
 """torch.compile, always with fullgraph=True, against eager mode."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from torch import func
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention.flex_attention import flex_attention
 from torch.testing import assert_close
 
 import ogive as og
+import ogive.torch as ogt
+from ogive.graph.node import var
+from ogive.graph.program import program
 from tests.integration.subjects import KINDS, SUBJECTS, spike, together
-from tests.integration.torch_subjects import loss, network, step, tensors, with_gradients
+from tests.integration.torch_subjects import IS_FULL, loss, network, step, tensors, with_gradients
 
 
 @pytest.fixture
@@ -36,6 +45,99 @@ def test_inductor_trains_a_network_on_a_transposed_batch():
         return y, torch.autograd.grad(y, [x, *model.parameters()], x.detach())
 
     assert_close(train(torch.compile(model, fullgraph=True)), train(model))
+
+
+def test_inductor_generates_code_around_and_for_our_functions():
+    def f(x, p):
+        return {"y": og.relu6(2 * og.gelu(x.sin())) * spike(p.sum()) + og.prelu(x, alpha=p)}
+
+    compiled = torch.compile(f, fullgraph=True)
+    assert_close(with_gradients(compiled, *tensors()), with_gradients(f, *tensors()))
+
+
+def test_sizes_that_depend_on_the_data(counter):
+    layer = ogt.BiasReluNorm(6)
+
+    def f(x, p):
+        rows = x[x[:, 0] > 0]
+        outputs = {name: KINDS[name](rows, p) for name in ("own", "gated", "softmax", "maxout")}
+        outputs |= {"layer": layer(rows), "across": og.softmax(rows, axis=0)}
+        outputs |= {"transposed": og.tanh(rows.T), "packed": og.swiglu(rows)}
+        outputs |= {"flat": og.silu(x[x > 0]), "cheap": og.relu(x[x > 0])}
+        return {name: y.sin().sum()[None] for name, y in outputs.items()}
+
+    compiled = torch.compile(f, fullgraph=True, backend=counter)
+    x, p = tensors()
+    for kept in (3, 1, 0):
+        first = torch.where(torch.arange(4) < kept, 1.0, -1.0)[:, None]
+        given = torch.cat([first, x.detach()[:, 1:]], 1).requires_grad_()
+        assert_close(with_gradients(compiled, given, p), with_gradients(f, given, p))
+    assert counter.frame_count == 1
+
+
+def test_an_axis_that_changes(counter):
+    def f(x, axis):
+        return og.softmax(x, axis=axis), og.glu(x, axis=axis), og.maxout(x, axis=axis)
+
+    compiled = torch.compile(f, fullgraph=True, backend=counter)
+    x = torch.arange(48.0).sin().reshape(2, 4, 6)
+    for axis in (0, 1, 2, -2):
+        expected = x.softmax(axis), torch.nn.functional.glu(x, axis), x.amax(axis)
+        assert_close(compiled(x, axis), expected)
+
+
+def without_our_operator(graph, _):
+    """Stands in for Inductor, whose template for attention takes only pointwise built-ins."""
+    assert "ogive.run" not in graph.print_readable(print_output=False)
+    return make_boxed_func(graph)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize(
+    "backend", [None, "inductor" if IS_FULL else aot_autograd(fw_compiler=without_our_operator)]
+)
+def test_in_the_scores_of_flex_attention(backend):
+    q, k, v = torch.arange(3 * 2 * 16 * 16.0).sin().reshape(3, 1, 2, 16, 16)
+    attend = flex_attention
+    if backend:
+        torch.compiler.reset()
+        attend = torch.compile(flex_attention, fullgraph=True, backend=backend)
+    got = attend(q, k, v, score_mod=lambda score, *_: 2 * og.tanh(score / 2) + og.gelu(score))
+    scores = q @ k.mT / 4
+    assert_close(got, (2 * (scores / 2).tanh() + torch.nn.functional.gelu(scores)).softmax(-1) @ v)
+
+
+def test_compiled_autograd(counter):
+    from torch._dynamo import compiled_autograd
+
+    model, (x, p) = network(), tensors()
+
+    def total():
+        numbers = og.elu(x, alpha=0.5) + func.vmap(spike)(x) + og.softmax(x, axis=0)
+        return loss(model(numbers)) + loss(og.moments("relu", bias=p)[1])
+
+    leaves = [x, p, *model.parameters()]
+    expected = torch.autograd.grad(total(), leaves)
+    result = total()
+    with compiled_autograd._enable(torch.compile(fullgraph=True, backend=counter)):
+        result.backward()
+    assert_close([leaf.grad for leaf in leaves], list(expected))
+    assert counter.frame_count == 1
+
+
+def test_a_graph_keeps_its_programs_alive(counter):
+    x = tensors()[0]
+    formulas = [og.activation(lambda x: og.tanh(x) * 1.25), og.activation(lambda x: x * x * 1.25)]
+    graphs = [make_fx(lambda x: formulas[0](x))(x)]
+    torch.compile(lambda x: formulas[1](x), backend=lambda graph, _: graphs.append(graph) or graph)(
+        x
+    )
+    formulas.clear()
+    torch.compiler.reset()
+    for i in range(300):  # more than are kept for being recent
+        program(1, [var(0) + i])
+    gc.collect()
+    assert_close((graphs[0](x), graphs[1](x)[0]), (x.tanh() * 1.25, x * x * 1.25))
 
 
 def test_layers_with_dynamic_shapes(counter):

@@ -4,17 +4,33 @@ import copy
 import math
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
 
 import ogive as og
+import ogive.torch as ogt
 from tests.integration.subjects import ELEMENTWISE, GAUSSIAN, ROWS, SUBJECTS, spike, together
-from tests.integration.torch_subjects import Module, gradients, loss, network, step, tensors
+from tests.integration.torch_subjects import (
+    IS_FULL,
+    Module,
+    gradients,
+    loss,
+    network,
+    step,
+    tensors,
+)
 
 BATCH = {0: torch.export.Dim("batch")}
 SLOW_TO_CONVERT = {"entmax15", *GAUSSIAN}  # sparsemax and a network stand in for them
+
+
+@og.activation
+def straight_through(x):
+    return x + og.math.stop_gradient(og.math.sign(x) - x)
 
 
 def two_orders(y, inputs):
@@ -51,12 +67,9 @@ def test_export_at_the_edges():
     x = torch.tensor([-math.inf, -1e30, -50, 0, 1e-20, 100, 1e30, math.inf], requires_grad=True)
     exported = torch.export.export(Module(f), (x, None)).module()
 
-    def orders(y):
-        (first,) = gradients(y, [x], create_graph=True)
-        return y, first, gradients(first, [x])[0]
-
     for got, expected in zip(exported(x, None), f(x, None), strict=True):
-        assert_close(orders(got), orders(expected), rtol=2e-5, atol=1e-33, equal_nan=True)
+        got, expected = ((y, *orders(y, x, 2)) for y in (got, expected))
+        assert_close(got, expected, rtol=2e-5, atol=1e-33, equal_nan=True)
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -68,22 +81,96 @@ def test_an_exported_network_trains_at_any_batch_size(strict):
     assert_close(step(exported.module(), x), step(model, x), rtol=1e-4, atol=1e-4)
 
 
-def test_a_decomposed_and_saved_graph_keeps_a_surrogate_if_it_keeps_detach(tmp_path):
-    f, inputs = SUBJECTS["surrogate"], tensors()
-    table = torch.export.default_decompositions()
-    del table[torch.ops.aten.detach.default]
-    exported = torch.export.export(Module(f), tuple(inputs)).run_decompositions(table)
+def test_a_decomposed_and_saved_graph_keeps_our_derivatives(tmp_path):
+    def f(x, p):
+        return spike(x) + og.tanh(x - x[0]) + straight_through(x) * p
+
+    inputs = tensors()
+    exported = torch.export.export(Module(f), tuple(inputs)).run_decompositions()
     torch.export.save(exported, tmp_path / "model.pt2")
     loaded = torch.export.load(tmp_path / "model.pt2").module()
     assert_close(two_orders(loaded(*inputs), inputs), two_orders(f(*inputs), inputs))
 
 
-def test_export_in_inference_mode_holds_the_value_alone():
-    module, example = Module(SUBJECTS["gelu"]), tuple(t.detach() for t in tensors())
+def orders(y, x, count):
+    for _ in range(count):
+        (y,) = gradients(y, [x], create_graph=True)
+        yield y
+
+
+def test_the_catalogue_has_four_derivatives_or_says_that_it_has_not():
+    formulas = {name: f for name, f in vars(og).items() if isinstance(f, og.Formula)}
+    assert len(formulas) > 40
+    formulas = {name: f for name, f in formulas.items() if IS_FULL or name in ("tanh", "softplus")}
+    x = torch.tensor([-7, -3, -1, -0.3, 0, 0.5, 1, 3, 6.5], dtype=torch.float64, requires_grad=True)
+    module = Module(lambda x, p: {name: f(x) for name, f in formulas.items()})
+    refused = set()
+    for name, y in torch.export.export(module, (x, None)).module()(x, None).items():
+        f = formulas[name]
+        assert_close(y, f(x), equal_nan=True, msg=name)
+        for order, got in enumerate(orders(y, x, 4), 1):
+            f = f.derivative()
+            expected = torch.from_numpy(f(x.detach().numpy()))
+            is_known = y.isfinite() & expected.isfinite() & (~got.isnan() | (order < 3))
+            assert_close(got[is_known], expected[is_known], msg=f"{name}, order {order}: {got}")
+            refused |= {name} if got[y.isfinite()].isnan().any() else set()
+    assert refused <= {"inv_softplus", "soft_exponential"}
+
+
+def test_what_a_series_cannot_carry_is_nan():
+    @og.activation(derivative=lambda x, at: og.sigmoid.derivative()(x - at))
+    def fires(x, at=0.0):
+        return x > at
+
+    def f(x, p):
+        return spike(x), og.activation(og.step, derivative=lambda x: 1)(x), fires(x, at=p)
+
+    x, p = torch.tensor([[0.5, math.inf], [0.25, 0.25]], requires_grad=True)
+    smooth, straight, shifted = torch.export.export(Module(f), (x, p)).module()(x, p)
+    assert [each[0].isnan().item() for each in orders(smooth, x, 3)] == [False, False, True]
+    first, _, third = orders(straight, x, 3)
+    assert (first[0], third[0], first[1].isnan()) == (1, 0, True)
+    # Its slope in x changes with `at`, but that in `at` is 0, so the order of the two matters.
+    first, second = orders(shifted, x, 2)
+    assert_close(second[0], list(orders(fires(x, at=p), x, 2))[1][0])
+    assert gradients(first, [p])[0][0].isnan()
+
+
+def test_a_branch_that_is_not_taken_adds_no_nan():
+    @og.activation
+    def f(x, a=1.0):
+        shared = og.math.sqrt(a * x)
+        capped = min(og.math.exp(x), 5)
+        return capped + (shared if shared > 1 else x) + (og.math.log(x) * shared if x > 2 else a)
+
+    x, p = torch.tensor([[-1.0, 0, 0.5, 3, 200], [1, 1, 1, 1, 1]], requires_grad=True)
+    exported = torch.export.export(Module(f), (x, p)).module()
+    assert_close(two_orders(exported(x, p), (x, p)), two_orders(f(x, p), (x, p)))
+
+
+@pytest.mark.parametrize("decompose", [False, True])
+def test_a_graph_for_deployment_has_our_gradients_or_refuses(decompose):
+    def f(x, p):
+        return og.gelu(x), og.snake(x, alpha=p), og.softmax(x, 0), spike(x), straight_through(x)
+
+    inputs = tensors()
     with torch.inference_mode():
-        exported = torch.export.export(module, example)
-    assert len(exported.graph.nodes) < len(torch.export.export(module, example).graph.nodes) / 2
-    assert_close(exported.module()(*example), module(*example))
+        exported = torch.export.export(Module(f), tuple(t.detach() for t in inputs))
+    assert [node.target for node in exported.graph.nodes][2] is torch.ops.aten.gelu.default
+    exported = exported.run_decompositions() if decompose else exported
+    got, expected = exported.module()(*inputs), f(*inputs)
+    assert_close(got, expected)
+    for y, want in zip(got[:3], expected[:3], strict=True):
+        assert_close(two_orders(y, inputs), two_orders(want, inputs), rtol=1e-4, atol=1e-4)
+    for y in got[3:]:
+        with pytest.raises(RuntimeError, match="derivative"):
+            gradients(y, inputs)
+
+
+@pytest.mark.parametrize(("name", "most"), [("relu", 150), ("selu", 700)])
+def test_the_graph_of_a_normalized_layer_is_small(name, most):
+    exported = torch.export.export(ogt.Normalized(name, 6), (tensors()[0],))
+    assert len(exported.graph.nodes) < most
 
 
 def test_an_exported_output_is_not_its_input():
@@ -98,9 +185,84 @@ def in_onnxruntime(module, example, **options):
     assert {node.domain for node in program.model.graph} == {""}
     session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
     names = [each.name for each in session.get_inputs()]
-    return lambda *inputs: session.run(
-        None, {name: t.detach().numpy() for name, t in zip(names, inputs, strict=False)}
-    )
+
+    def run(*inputs):
+        return session.run(
+            None, {n: t.detach().numpy() for n, t in zip(names, inputs, strict=False)}
+        )
+
+    run.graph = program.model.graph
+    return run
+
+
+class SideBySide(nn.ModuleList):
+    def forward(self, x):
+        return [module(x * (2 + i)) for i, module in enumerate(self)]
+
+
+def operators(graph):
+    return [(node.op_type, {k: v.value for k, v in node.attributes.items()}) for node in graph]
+
+
+def test_a_swapped_model_has_the_onnx_graph_that_it_had():
+    plain = "GELU Hardsigmoid Hardswish LogSigmoid Mish ReLU ReLU6 SELU SiLU Sigmoid Softsign Tanh"
+    plain += " Tanhshrink ELU CELU LeakyReLU Hardtanh Softplus Hardshrink Softshrink PReLU"
+    model = SideBySide(getattr(nn, name)() for name in plain.split())
+    model += [nn.GELU("tanh"), nn.ELU(0.5), nn.CELU(2), nn.LeakyReLU(0.2), nn.Hardtanh(-2, 3)]
+    model += [
+        nn.Softplus(2),
+        nn.Threshold(0.5, -1),
+        nn.PReLU(4),
+        nn.GLU(1),
+        nn.GLU(),
+        nn.ReLU(True),
+    ]
+    x = torch.arange(48.0).sin().reshape(2, 4, 6)
+    before = in_onnxruntime(model, (x,))
+    assert len(ogt.swap(model)) == len(model)
+    after = in_onnxruntime(model, (x,))
+    assert operators(after.graph) == operators(before.graph)
+    assert_close(after(x), before(x), rtol=0, atol=0)
+
+
+def test_onnx_gets_standard_operators_along_an_axis_and_inside_a_formula():
+    own = og.activation(lambda x: og.math.tanh(og.gelu(x)) + og.math.erf(x))
+
+    def f(x, p):
+        return og.softmax(x, axis=0), og.log_softmax(x), og.geglu(x, x), own(x)
+
+    x = tensors()[0].detach()
+    run = in_onnxruntime(Module(f), (x, None))
+    kinds = {node.op_type for node in run.graph} - {"Identity", "Equal", "Where"}
+    assert kinds == {"Softmax", "LogSoftmax", "Gelu", "Mul", "Tanh", "Erf", "Add"}
+    assert_close(run(x), [y.numpy() for y in f(x, None)])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("options", [{"optimize": False}, {"dynamo": False}], ids=["new", "old"])
+def test_a_float32_model_holds_no_float64(options, tmp_path):
+    torch.manual_seed(0)
+    model = SideBySide([ogt.BiasSELUNorm(512), ogt.Normalized("gaussian", 512, scale_init=20.0)])
+    model.append(ogt.Normalized("silu", 512, bias_init=nn.init.normal_))
+    if "optimize" in options:  # the old exporter cannot tell a buffer from an input
+        model.append(ogt.Normalized("swish", 512, beta=np.linspace(1, 2, 512)))
+    x = torch.randn(2, 512, *[3] * ("optimize" in options))
+    torch.onnx.export(model.eval(), (x,), tmp_path / "model.onnx", verbose=False, **options)
+    stored = onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "model.onnx"))
+    types = {each.type.tensor_type.elem_type for each in stored.graph.value_info}
+    types |= {each.data_type for each in stored.graph.initializer}
+    assert onnx.TensorProto.FLOAT in types
+    assert onnx.TensorProto.DOUBLE not in types
+    session = onnxruntime.InferenceSession(stored.SerializeToString())
+    got = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+    assert_close(got, [y.detach().numpy() for y in model(x)], rtol=1e-5, atol=1e-5)
+
+
+def test_onnx_gives_nan_for_weights_that_the_moments_were_not_computed_from():
+    x = tensors()[0].detach()
+    program = torch.onnx.export(ogt.BiasReluNorm(6).eval(), (x,), verbose=False, optimize=False)
+    program.apply_weights({"bias": torch.ones(6)})
+    assert program(x)[0].isnan().all()
 
 
 def test_onnx_of_functions():
@@ -121,7 +283,9 @@ def test_onnx_of_a_network():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_onnx_is_right_in_the_tails(dtype):
-    functions = [og.gelu, og.softplus, og.elu, og.sinc]
+    # Standard operators have the runtime's accuracy, and are used only below float64.
+    functions = [og.sinc, og.squareplus, og.isru]
+    functions += [og.gelu, og.softplus, og.elu] if dtype == torch.float64 else []
     sizes = torch.cat([torch.logspace(-30, 30, 61), torch.linspace(0.1, 12, 60)]).to(dtype)
     x = torch.cat([sizes, -sizes, torch.tensor([0, math.inf, -math.inf, math.nan])])
     run = in_onnxruntime(Module(lambda x, p: [f(x) for f in functions]), (x, None))

@@ -1,10 +1,14 @@
 """The subjects as torch sees them, and a network with a layer of every kind."""
 
+import os
+
 import torch
 from torch import nn
 
 import ogive.torch as ogt
 from tests.integration import subjects
+
+IS_FULL = bool(os.environ.get("OGIVE_FULL_MATRIX"))  # adds the combinations that take minutes
 
 
 def tensors(rows=4, dtype=torch.float32):

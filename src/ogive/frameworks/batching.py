@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import Any
 
 from ogive.graph.program import Program
@@ -11,13 +10,16 @@ from ogive.graph.program import Program
 
 def batched(
     apply: Callable[[Program, Sequence[Any]], Sequence[Any]],
-    xp: ModuleType,
+    xp: Any,
     program: Program,
     values: Sequence[Any],
     axes: Sequence[int | None],
     size: int,
 ) -> list[Any]:
-    """The outputs of `program`, each with the batch on axis 0."""
+    """The outputs of `program`, each with the batch on axis 0.
+
+    `xp` has the library's `moveaxis` and `broadcast_to`.
+    """
     ranks = [
         getattr(v, "ndim", 0) - (axis is not None) for v, axis in zip(values, axes, strict=True)
     ]
@@ -30,6 +32,7 @@ def batched(
         else:
             continue
         shapes[i] = value.shape
-        aligned[i] = value[(slice(None), *[None] * (max(ranks) - ranks[i]))]
+        missing = max(ranks) - ranks[i]
+        aligned[i] = value[(slice(None), *[None] * missing)] if missing else value
     outputs = zip(apply(program, aligned), program.like, strict=True)
     return [out if like < 0 else out.reshape(shapes[like]) for out, like in outputs]

@@ -1,110 +1,102 @@
-"""A program with its derivatives written into its operations, for graphs that drop custom rules.
+"""Derivatives that a value's own operations do not give, written out as a Taylor series.
 
-The program runs on detached inputs. Added to it are the terms of its Taylor series in the steps
-δ = x − x.detach(), which are 0, but give a framework's own autodiff our first two derivatives.
-No term may change the value, so every factor beside a step is made finite first.
+The value and its derivatives are detached. Added to the value are the terms of its series in the
+steps δ = x − detach(x), which are 0, but give a framework's autodiff our first two derivatives.
+Whatever they cannot give is NaN.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Sequence
 from itertools import combinations
-from math import isfinite, nan
 
 from ogive.graph import ops
-from ogive.graph.derivatives import derivative, push_forward, total
-from ogive.graph.node import ZERO, Node, select, var
-from ogive.graph.program import ROW, Program, program
-from ogive.graph.walk import ordered, rewrite
-from ogive.memo import memoized
+from ogive.graph.derivatives import derivative
+from ogive.graph.node import NAN, ZERO, Node, flag, make, select, var
+from ogive.graph.walk import ordered, substitute
 
-Steps = Mapping[Node, Node]
+_HUGE = 1e38  # a float32 whose ninth power overflows in float64 too
 
 
-@memoized
-def with_steps(original: Program, moving: tuple[bool, ...], largest: float) -> Program:
-    """(inputs, a step for each `moving` input) → the same outputs.
-
-    Where an input is not finite, its step is the input itself. `largest` is the largest float.
-    """
-    moved = [var(i) for i, moves in enumerate(moving) if moves]
-    steps = {wrt: var(original.inputs + i) for i, wrt in enumerate(moved)}
-    outputs = []
-    for value, like in zip(original.outputs, original.like, strict=True):
-        terms = (
-            _row_terms(value, steps, ops.row_sum(value) if like == ROW else value)
-            if original.has_rows
-            else _elementwise_terms(value, steps, largest)
-        )
-        outputs.append(value + (ZERO if (rest := total(terms)) is None else rest))
-    return program(original.inputs + len(steps), outputs, original.like)
+def detach(node: Node) -> Node:
+    """Unlike `stop`, which only our own rules read, this reaches the framework."""
+    return make("detach", node) if node.free else node
 
 
-def _elementwise_terms(value: Node, steps: Steps, largest: float) -> Iterator[Node]:
-    undefined = value != value
+def finite(node: Node) -> Node:
+    return select(ops.is_finite(node), node, 0)
 
-    def term(coefficient: Node, step: Node, order: int) -> Node:
-        if _is_zero(coefficient):
-            return ZERO
+
+def step(node: Node) -> Node:
+    """0, with slope 1 where `node` is finite."""
+    return finite(node) - detach(finite(node))
+
+
+def nan_slope(where: Node, x: Node) -> Node:
+    """0, with a slope in x that is NaN `where`, and else 0."""
+    product = x * select(where, NAN, 0)
+    return select(product == 0, product, 0)
+
+
+def series(function: Node, point: Sequence[Node], moving: Sequence[int]) -> Node:
+    """`function` of its variables at `point`, of which those at `moving` have derivatives."""
+
+    def at_point(graph: Node) -> Node:
+        return detach(substitute(graph, point))
+
+    slopes = {i: derivative(function, var(i)) for i in moving}
+    value = result = at_point(function)
+    unknown = dict.fromkeys(moving, flag(False))  # where a derivative cannot be carried
+
+    def usable(coefficient: Node, *wrts: int, excused: Node | None = None) -> Node:
+        for i in wrts:
+            is_lost = ~ops.is_finite(coefficient) | (~ops.is_finite(point[i]) & (coefficient != 0))
+            unknown[i] |= is_lost if excused is None else is_lost & ~excused
+        return finite(coefficient)
+
+    curved = []
+    for i, graph in slopes.items():
+        if _is_zero(graph):
+            continue
+        slope, move = at_point(graph), step(point[i])
         # An infinite step is harmless where the value is that same infinity.
-        step = select(undefined | (coefficient * step**order == value), step, _finite(step))
-        if all(map(isfinite, _values(coefficient))):
-            return step * coefficient * step ** (order - 1)
-        known = select(undefined | (coefficient == coefficient), coefficient, 0)
-        # An infinite coefficient becomes two finite factors, whose product overflows.
-        overflow = select(ops.is_finite(coefficient), 1, largest)
-        return step * ops.clip(known, -largest, largest) * overflow * step ** (order - 1)
-
-    slopes = {wrt: derivative(value, wrt) for wrt in steps}
-    for wrt, step in steps.items():
-        yield term(slopes[wrt], step, 1)
-        yield term(derivative(slopes[wrt], wrt), step, 2) / 2
-    for first, second in combinations(steps, 2):
-        if not _is_zero(mixed := derivative(slopes[first], second)):
-            yield _finite(steps[first]) * _finite(mixed) * _finite(steps[second])
-
-
-def _row_terms(value: Node, steps: Steps, result: Node) -> Iterator[Node]:
-    """A row has too many partial derivatives, so these are derivatives along the steps."""
-    inputs = frozenset().union(*(step.free for step in steps.values()))
-
-    def tame(node: Node) -> Node:
-        if not node.free & inputs or node.op not in ("mul", "damp", "div", "strict"):
-            return node
-        a, b = node.args
-        if node.op == "strict":
-            return b
-        factors = (a, 1 / b if node.op == "div" else b)
-        a, b = (factor if factor.free & inputs else _finite(factor) for factor in factors)
-        return a * b
-
-    # Put in afterwards, or the derivative rules would move the guard outside the products.
-    guarded = {step: _finite(step) for step in steps.values()}
-    along: Node | None = value
-    for order in (1, 2):
-        if (
-            along is not None
-            and (along := push_forward([along], steps, through_rows=True)[0]) is not None
-        ):
-            yield rewrite([along], tame, guarded)[0] / order
-    slope, step = derivative(value, var(0)), steps[var(0)]
-    passes = ~ops.is_finite(step) & (slope * step == result)  # as maxout passes on an infinity
-    yield select(passes, slope, 0) * select(passes, step, 0)
+        passes = ~ops.is_finite(point[i]) & (slope * point[i] == value)
+        result += usable(slope, i, excused=passes) * select(passes, point[i], move)
+        if not _is_zero(curvature := derivative(graph, var(i))):
+            result += usable(at_point(curvature), i) * move * move / 2
+            curved.append(i)
+    for i, j in combinations(moving, 2):
+        one_way, other_way = derivative(slopes[i], var(j)), derivative(slopes[j], var(i))
+        if _is_zero(one_way) and _is_zero(other_way):
+            continue
+        mixed = usable(at_point(one_way), i, j)
+        result += step(point[i]) * mixed * step(point[j])
+        if one_way is not other_way and _has_surrogate(function):
+            result += _unless_equal(mixed, at_point(other_way), step(point[i]), step(point[j]))
+        curved += [i, j]
+    if curved:  # the third derivative of 0 · δ^2.5 is NaN
+        result += ZERO * sum((step(point[i]) for i in dict.fromkeys(curved)), ZERO) ** 2.5
+    return sum((nan_slope(unknown[i], point[i]) for i in moving if unknown[i].free), result)
 
 
-def _values(node: Node) -> list[float]:
-    """The constants among which `node` chooses, with NaN for each branch that is not one."""
+def _unless_equal(a: Node, b: Node, first: Node, second: Node) -> Node:
+    """0, with a mixed derivative in two steps that is NaN where a and b differ.
 
-    def branches(node: Node) -> tuple[Node, ...]:
-        return node.args[1:] if node.op in ("select", "strict") else ()
+    Surrogates can make the order of two derivatives matter, which in no graph it does.
+    """
+    factor = select(abs(a - b) > 1e-4 * (abs(a) + abs(b)) + 1e-12, _HUGE, 0)
+    first, second = (functools.reduce(Node.__mul__, [factor] * 5, each) for each in (first, second))
+    return first * (second * factor) - (first * factor) * second
 
-    ends = (each for each in ordered([node], children=branches) if not branches(each))
-    return [end.payload if end.op == "const" else nan for end in ends]
+
+def _has_surrogate(function: Node) -> bool:
+    calls = (node.payload for node in ordered([function]) if node.op == "call")
+    return any(not call.smooth and any(p is not None for p in call.partials) for call in calls)
 
 
 def _is_zero(node: Node) -> bool:
-    return not any(_values(node))
+    def branches(node: Node) -> tuple[Node, ...]:
+        return node.args[1:] if node.op in ("select", "strict") else ()
 
-
-def _finite(node: Node) -> Node:
-    return select(ops.is_finite(node), node, 0)
+    return all(branches(each) or each is ZERO for each in ordered([node], children=branches))

@@ -12,7 +12,6 @@ import numpy as np
 from ogive.graph.node import Node
 from ogive.graph.program import FULL, ROW, Program, Shape
 from ogive.lowering.passes import Dialect, lower
-from ogive.targets import power_sums
 from ogive.targets.evaluator import Evaluator, LoopBody
 from ogive.targets.geometry import broadcast_error, working_bits
 
@@ -21,8 +20,6 @@ Step = Callable[[list[Array]], Any]
 
 # The rest is built from these. Libraries' own log1p, tanh and so on are not all accurate enough.
 EAGER = Dialect(frozenset({"exp", "expm1", "log", "sin", "cos", "pow", "top"}))
-# Converters turn expm1 into exp − 1, and have no loops.
-PORTABLE = Dialect(EAGER.native - {"expm1"}, adaptive=False)
 
 _ARITHMETIC = ("add", "sub", "mul", "lt", "le", "eq")
 _OPERATORS: dict[str, Callable[..., Array]] = {
@@ -50,7 +47,7 @@ class Namespace:
             raise broadcast_error(shapes) from None
 
     def for_float64(self) -> Namespace:
-        """Where the per-channel stage runs."""
+        """Where work in float64 runs."""
         return self
 
     def broadcast_to(self, array: Array, shape: Shape) -> Array:
@@ -61,6 +58,14 @@ class Namespace:
 
     def sort(self, x: Array) -> Array:
         return self.xp.sort(x, axis=-1)
+
+    def function(self, node: Node) -> Callable[..., Array]:
+        """What computes one of the dialect's native operations."""
+        return getattr(self.xp, node.op)
+
+    def finished(self, result: Array, operands: Sequence[Any]) -> Array:
+        """What later operations read of each result."""
+        return result
 
     def takes_number(self, value: float) -> bool:
         """Whether arithmetic may take this constant as a Python number, in place of an array."""
@@ -84,16 +89,17 @@ def evaluate(program: Program, arrays: Sequence[Any], namespace: Namespace) -> l
     stages = lower(program, bits, namespace.dialect)
 
     per_channel = []
-    if stages.precise:  # quadrature takes place along a new last axis
+    if stages.precise:
         shape = namespace.broadcast_shapes(*(shapes[i] for i in stages.precise_inputs))
-        inputs = [a if isinstance(a, float) else a[..., None] for a in arrays]
-        evaluator = _Arrays(namespace.for_float64(), xp.float64, inputs, (*shape, 1))
-        nodes = stages.precise
-        # A sum of powers rounds a little worse and works harder, but neither shows here.
-        if namespace.dialect is PORTABLE and bits == 32 and "expect" not in program.operations:
-            nodes = power_sums.collapse(nodes)
-        per_channel = [result[..., 0] for result in evaluator.arrays(nodes, (*shape, 1))]
-    results = _Arrays(namespace, dtype, [*arrays, *per_channel], full).arrays(stages.main, full)
+        inputs, has_row = list(arrays), "expect" in program.operations
+        if has_row:  # quadrature takes place along a new last axis
+            shape = (*shape, 1)
+            for i in stages.precise_inputs:
+                inputs[i] = inputs[i] if isinstance(inputs[i], float) else inputs[i][..., None]
+        evaluator = _Arrays(namespace.for_float64(), xp.float64, inputs, shape)
+        per_channel = [y[..., 0] if has_row else y for y in evaluator.arrays(stages.precise, shape)]
+    place = namespace.for_float64() if bits == 64 else namespace
+    results = _Arrays(place, dtype, [*arrays, *per_channel], full).arrays(stages.main, full)
 
     outputs = []
     wanted = program.output_shapes(full, shapes)
@@ -125,6 +131,9 @@ class _Arrays(Evaluator):
         return [self.namespace.broadcast_to(self.array(v), shape) for v in self.values(roots)]
 
     def operation(self, node: Node, *operands: Any) -> Array:
+        return self.namespace.finished(self._operation(node, *operands), operands)
+
+    def _operation(self, node: Node, *operands: Any) -> Array:
         namespace, xp = self.namespace, self.xp
         numbers = [operand for operand in operands if type(operand) is float]
         if node.op in _ARITHMETIC and len(numbers) == 1 and namespace.takes_number(*numbers):
@@ -148,12 +157,9 @@ class _Arrays(Evaluator):
                 return namespace.positions(self.shape[-1], self.dtype)
             case "select":
                 return xp.where(*args)
-            case "power_sum":
-                powers = args[0][..., None] ** namespace.positions(len(node.payload), self.dtype)
-                return xp.sum(powers * namespace.constant(node.payload, self.dtype), axis=-1)
             case "top":
                 return self._top(*args)
-        return (_OPERATORS.get(node.op) or getattr(xp, node.op))(*args)
+        return (_OPERATORS.get(node.op) or namespace.function(node))(*args)
 
     def _top(self, x: Array, k: Array) -> Array:
         """1 at the k largest of a row, the first on a tie. ONNX has no stable sort to do it."""

@@ -15,11 +15,12 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from ogive.frameworks import numpy as numpy_adapter
-from ogive.frameworks.torch import run
+from ogive.frameworks.torch import autograd, conversions, operator, routes
 from ogive.graph.program import Family
 
 asarray, moveaxis, promote = np.asarray, np.moveaxis, numpy_adapter.promote
 _NUMBERS = (int, float)
+_in_graphs: dict[str, Family] = {}  # a graph holds only the key, and we cannot tell when it is gone
 
 
 def is_concrete(value: Any) -> bool:
@@ -40,7 +41,26 @@ def call(family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[A
 @torch.compiler.allow_in_graph
 def in_graph(key: str, variant: Hashable, *values: Any) -> Sequence[Tensor]:
     """`run`, as one node of Dynamo's graph. Tracing further down sees our derivative rules."""
-    return tuple(run(Family.find(key).program(variant), values))
+    family = _in_graphs.setdefault(key, Family.find(key))
+    program = family.program(variant)
+    if autograd.is_eager() and any(map(_has_tangent, values)):
+        # A graph that runs as it is enters forward mode without telling Python.
+        inputs, _ = conversions.convert(values)
+        plain = [each.detach() if isinstance(each, Tensor) else each for each in inputs]
+        return autograd.record(program, lambda: routes.run(program, plain), inputs)
+    return tuple(routes.run(program, values))
+
+
+def _has_tangent(value: Any) -> bool:
+    return isinstance(value, Tensor) and torch._unpack_dual(value, 0)[1] is not None
+
+
+@torch.compiler.allow_in_graph
+def vjp_in_graph(
+    key: str, wanted: tuple[bool, ...], given: tuple[bool, ...], *values: Any
+) -> Sequence[Tensor]:
+    """The same for a backward pass under compiled autograd."""
+    return tuple(routes.run(operator.pinned(key).vjp(tuple(wanted), tuple(given)), values))
 
 
 class _Results:

@@ -22,7 +22,7 @@ def record(program: Program, values: Sequence[Any]) -> Sequence[Proxy]:
 
 
 def run_stored(stored: str, *values: Any) -> Sequence[Any]:
-    from ogive.frameworks.torch import run
+    from ogive.frameworks.torch.routes import run
 
     return run(_load(stored), values)
 

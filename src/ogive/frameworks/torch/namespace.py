@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from ogive.frameworks.torch import conversions
 from ogive.graph.program import Program, Shape
 from ogive.lowering.passes import Dialect
 from ogive.targets import arrays, geometry
@@ -20,31 +21,24 @@ class Namespace(arrays.Namespace):
         self.device = device
         self._constants: dict[tuple[str, Any], Tensor] = {}
 
-    def takes_number(self, value: float) -> bool:
-        # The ONNX exporter rounds Python numbers to float32.
-        return (
-            abs(value) < 1e38
-            and float(np.float32(value)) == value
-            and not _is_nearly_neutral(value)
-        )
-
     def constant(self, value: Any, dtype: Any) -> Tensor:
         key = repr(value), dtype
         if key not in self._constants:
-            hidden = isinstance(value, float) and _is_nearly_neutral(value)
-            data = [value] if hidden else value
-            self._constants[key] = torch.tensor(data, dtype=dtype, device=self.device)
+            self._constants[key] = self._new_constant(value, dtype)
         return self._constants[key]
 
+    def _new_constant(self, value: Any, dtype: Any) -> Tensor:
+        if isinstance(value, tuple):
+            return torch.tensor(value, dtype=dtype, device=self.device)
+        if dtype == torch.float32 and abs(value) > torch.finfo(dtype).max:
+            value *= math.inf
+        return torch.full((), value, dtype=dtype, device=self.device)  # with no copy from the host
+
     def cast(self, array: Tensor, dtype: Any) -> Tensor:
-        return (
-            array
-            if array.dtype == dtype and array.device == self.device
-            else array.to(self.device, dtype)
-        )
+        return conversions.moved(array, self.device, dtype)
 
     def broadcast_to(self, array: Tensor, shape: Shape) -> Tensor:
-        if not torch.jit.is_tracing() and array.shape == shape:
+        if not torch.jit.is_tracing() and _is_surely_equal(array.shape, shape):
             return array
         return array.expand(shape) if shape else array.reshape(())
 
@@ -61,16 +55,19 @@ class Namespace(arrays.Namespace):
             raise geometry.broadcast_error(shapes) from None
 
     def for_float64(self) -> Namespace:
-        # Apple's GPUs have no float64.
-        return Namespace(torch.device("cpu"), self.dialect) if self.device.type == "mps" else self
+        if conversions.has_float64(self.device):
+            return self
+        return type(self)(torch.device("cpu"), self.dialect)
 
 
-def _is_nearly_neutral(value: float) -> bool:
-    """ONNX's optimizer drops a term or factor that is merely close to 0 or 1, if it is a scalar."""
-    return 0 < abs(value) < 1e-7 or 0 < abs(value - 1) < 1e-4
+def _is_surely_equal(first: Shape, second: Shape) -> bool:
+    """Without asking a tracer about a symbolic size."""
+    return str(tuple(first)) == str(tuple(second))
 
 
 def evaluate(
-    program: Program, values: Sequence[Any], dialect: Dialect = arrays.EAGER
+    program: Program, values: Sequence[Any], namespace: Namespace | None = None
 ) -> list[Tensor]:
-    return arrays.evaluate(program, values, Namespace(values[0].device, dialect))
+    results = arrays.evaluate(program, values, namespace or Namespace(values[0].device))
+    # A result may be an input itself, or a broadcast view, and the caller may change it in place.
+    return [result.clone() for result in results]

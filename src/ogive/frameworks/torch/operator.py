@@ -1,18 +1,19 @@
-"""One custom operator for all programs, so that compilers and dispatch modes can see a kernel."""
+"""One operator for all programs, with the rules that a built-in has for autograd and vmap."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ogive.frameworks.torch import kernels, namespace
-from ogive.graph.program import Program, find
+import ogive.frameworks.torch as adapter
+from ogive.frameworks import batching
+from ogive.frameworks.torch import autograd, kernels, namespace
+from ogive.graph.program import Program, Shape, find
 from ogive.targets import geometry
-
-_LARGEST_INLINE = 8 << 20  # from 32 MiB malloc maps new memory, and our huge pages gain more
 
 _library = torch.library.Library("ogive", "DEF")
 # `numbers` take the `places` among the inputs that the tensors leave open.
@@ -20,24 +21,66 @@ _library.define(
     "run(str program, bool inferring, Tensor[] tensors, float[] numbers, int[] places) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
 )
+_OPERATOR = torch.ops.ogive.run.default
+_BATCHABLE = SimpleNamespace(moveaxis=torch.movedim, broadcast_to=Tensor.expand)  # by an outer vmap
+_LEVELS = 64  # of the older vmap
+_TYPICAL_SIZE = 7
+_in_graphs: dict[
+    str, Program
+] = {}  # a graph holds only the key, and we cannot tell when it is gone
 
 
-def run(program: Program, values: Sequence[Any], inferring: bool) -> Sequence[Tensor]:
-    if torch.compiler.is_compiling() and _is_better_inline(program, values):
-        return [result.clone() for result in namespace.evaluate(program, values)]
+def run(program: Program, values: Sequence[Any]) -> Sequence[Tensor]:
+    if autograd.is_watched():
+        pinned(program.key)
     places = [i for i, value in enumerate(values) if type(value) is float]
     tensors = [value for value in values if type(value) is not float]
-    return torch.ops.ogive.run.default(
-        program.key, inferring, tensors, [values[i] for i in places], places
-    )
+    inferring = not torch.is_grad_enabled()
+    return _OPERATOR(program.key, inferring, tensors, [values[i] for i in places], places)
 
 
-def _is_better_inline(program: Program, values: Sequence[Any]) -> bool:
-    # Given a backward pass, the compiler would save its masks, which is several times as slow.
-    if not program.is_cheap or max(program.like) >= 0:
-        return False
-    sizes = [value.numel() for value in values if type(value) is not float]
-    return all(type(size) is int and size < _LARGEST_INLINE for size in sizes)
+def pinned(key: str) -> Program:
+    """The program with this key, which from now on is never freed."""
+    return _in_graphs.setdefault(key, find(key))
+
+
+def _differentiable(keys: Any, *arguments: Any) -> Sequence[Tensor]:
+    key, inferring, tensors, numbers, places = arguments
+    program, values = find(key), _merge(list(tensors), numbers, places)
+    is_plain = autograd.is_eager() and not torch.is_grad_enabled()  # as in a compiled graph
+    if is_plain and (ready := kernels.prepare(program, values)):
+        return ready[0].run(ready[1], inferring)
+
+    def compute() -> Sequence[Tensor]:
+        with torch._C._AutoDispatchBelowAutograd():
+            if adapter.routes.is_better_inline(program, values):
+                return namespace.evaluate(program, values)
+            return _OPERATOR.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+    return autograd.record(program, compute, values)
+
+
+def _batched(info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[list[Tensor], list[int]]:
+    key, _, tensors, numbers, places = arguments
+    values, value_axes = _merge(list(tensors), numbers, places), list(axes[2])
+    for place in places:
+        value_axes.insert(place, None)
+    outputs = batching.batched(run, _BATCHABLE, find(key), values, value_axes, info.batch_size)
+    return outputs, [0] * len(outputs)
+
+
+def _batched_by_autograd(key: str, inferring: bool, tensors: list[Tensor], *rest: Any) -> Any:
+    """The rule for the older vmap, which grad(is_grads_batched=True) uses. It has no way to ask
+    for a tensor's level, but taking off a level that it lacks gives the size that is passed."""
+    for level in range(1, _LEVELS):
+        stacks = [torch._remove_batch_dim(tensor, level, 0, 0) for tensor in tensors]
+        if size := max(map(len, stacks)):
+            break
+    axes = [0 if len(stack) else None for stack in stacks]
+    tensors = [stack if len(stack) else t for stack, t in zip(stacks, tensors, strict=True)]
+    info = SimpleNamespace(batch_size=size)
+    outputs, _ = _batched(info, (None, None, axes), key, inferring, tensors, *rest)
+    return [torch._add_batch_dim(output, 0, level) for output in outputs]
 
 
 def _merge(values: list[Any], numbers: list[float], places: list[int]) -> list[Any]:
@@ -56,8 +99,10 @@ def _compute(
         ready = kernels.prepare(program, values)
     if ready:
         return ready[0].run(ready[1], inferring)
-    outputs = zip(_allocate(program, values), namespace.evaluate(program, values), strict=True)
-    return [output.copy_(result) for output, result in outputs]
+    outputs = _allocate(program, values)
+    if not all(tensor.numel() for tensor in tensors):  # an empty row has no maximum
+        return [output.zero_() for output in outputs]
+    return list(map(Tensor.copy_, outputs, namespace.evaluate(program, values)))
 
 
 def _fake(
@@ -67,18 +112,37 @@ def _fake(
 
 
 def _allocate(program: Program, values: Sequence[Any]) -> list[Tensor]:
-    layouts = [
-        geometry.NUMBER
-        if type(v) is float
-        else geometry.Layout(kernels.DTYPES[v.dtype], tuple(v.shape), v.stride())
-        for v in values
-    ]
-    full = namespace.Namespace(values[0].device).broadcast_shapes(*(each.shape for each in layouts))
-    return [
-        values[0].new_empty_strided(out.shape, out.strides, dtype=kernels.BY_NAME[out.dtype])
-        for out in geometry.output_layouts(program, layouts, full)
-    ]
+    shapes = [getattr(value, "shape", ()) for value in values]
+    full = namespace.Namespace(values[0].device).broadcast_shapes(*shapes)
+    order = _memory_order(values, full)
+    outputs = []
+    for like, shape in zip(program.like, program.output_shapes(full, shapes), strict=True):
+        missing = len(full) - len(shape)
+        strides, step = [0] * len(shape), 1
+        for axis in (axis - missing for axis in reversed(order) if axis >= missing):
+            strides[axis], step = step, step * torch.sym_max(shape[axis], 1)
+        outputs.append(values[max(like, 0)].new_empty_strided(shape, strides))
+    return outputs
+
+
+def _memory_order(values: Sequence[Any], full: Shape) -> list[int]:
+    """That of the kernel. Where a size depends on data, all symbols count as one typical size."""
+    tensors = [value for value in values if type(value) is not float]
+    lists = [full, *(each for tensor in tensors for each in (tensor.shape, tensor.stride()))]
+    if any(isinstance(n, torch.SymInt) and not n.node.has_hint() for each in lists for n in each):
+        lists = [tuple(map(_typical, each)) for each in lists]
+    pairs = zip(lists[1::2], lists[2::2], strict=True)
+    return geometry.memory_order([geometry.Layout("", tuple(n), s) for n, s in pairs], lists[0])
+
+
+def _typical(size: Any) -> int:
+    if not isinstance(size, torch.SymInt):
+        return size
+    return int(size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, _TYPICAL_SIZE)))
 
 
 _library.impl("run", _compute, "CompositeExplicitAutograd")
+_library.impl("run", _differentiable, "Autograd", with_keyset=True)
+_library.impl("run", _batched_by_autograd, "Batched")
 torch.library.register_fake("ogive::run", _fake, lib=_library)
+torch.library.register_vmap("ogive::run", _batched, lib=_library)

@@ -1,0 +1,65 @@
+"""The choice among the ways to run a program on torch's values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Proxy
+
+from ogive.frameworks.torch import (
+    autograd,
+    conversions,
+    export,
+    fx,
+    namespace,
+    operator,
+    sharded,
+    standard,
+)
+from ogive.frameworks.views import Views
+from ogive.graph.program import Program
+
+_LARGEST_INLINE = 8 << 20  # from 32 MiB malloc maps new memory, and our huge pages gain more
+
+
+def run(program: Program, values: Sequence[Any]) -> Sequence[Any]:
+    """The outputs of `program`, by the first route that fits."""
+    if results := autograd.apply_directly(program, values):  # plain tensors, and nothing watches
+        return results
+    if any(isinstance(value, Proxy) for value in values):
+        return fx.record(program, values)
+    values, dtype = conversions.convert(values)
+    if sharded.has_dtensor(values):
+        results = sharded.apply(run, program, values)
+    elif export.is_active():
+        results = export.apply(program, values)
+    elif not autograd.is_reached() and is_better_inline(program, values):
+        results = namespace.evaluate(program, values)  # elsewhere the operator's rule does this
+    else:
+        results = operator.run(program, values)
+    return results if dtype is None else [result.to(dtype) for result in results]
+
+
+def run_on_views(program: Program, values: Sequence[Any], views: Views) -> Sequence[Tensor] | None:
+    """The same by a route that applies the views itself, if one fits."""
+    if results := autograd.apply_directly(program, values, views):
+        return results
+    if export.is_active() and export.is_for_deployment():
+        return standard.on_views(run, program, values, views)
+    return None
+
+
+def is_better_inline(program: Program, values: Sequence[Any]) -> bool:
+    """Whether a compiler should get the value as operators, once autograd has our rules."""
+    if not torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return False
+    tensors = [value for value in values if type(value) is not float]
+    if all(tensor.ndim == 0 for tensor in tensors):  # as in a kernel's template: flex attention
+        return "expect" not in program.operations
+    # Given a backward pass, the compiler would save its masks, which is several times as slow.
+    if not program.is_cheap or max(program.like) >= 0:
+        return False
+    return all(type(size := tensor.numel()) is int and size < _LARGEST_INLINE for tensor in tensors)

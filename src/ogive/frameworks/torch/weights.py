@@ -1,0 +1,90 @@
+"""Per-channel work as constants of an ONNX graph, whose runtimes may have no float64."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.fx import Node as FxNode
+from torch.fx.node import map_arg
+
+from ogive.frameworks import numpy as numpy_adapter
+from ogive.graph.node import const, var
+from ogive.graph.program import Program, program
+from ogive.graph.walk import frontier, rewrite
+
+
+def folded(original: Program, values: Sequence[Any], *, weights: bool) -> tuple[Program, list[Any]]:
+    """The call without its first stage, if that reads only numbers and, if asked, `weights`."""
+    precise = frontier(original.outputs, lambda node: node.op == "precise")
+    used = [i for i in range(len(values)) if any(i in node.free for node in precise)]
+    tensors = [i for i in used if isinstance(values[i], Tensor)]
+    if not precise or (tensors and not weights):
+        return original, list(values)
+    held = {i: _weight(values[i]) for i in tensors}
+    if any(array is None for array in held.values()):
+        return original, list(values)
+    inputs = [held.get(i, values[i]) if i in used else 0.0 for i in range(len(values))]
+    first_stage = program(original.inputs, precise)
+    results = numpy_adapter.run(first_stage, [np.asarray(each, np.float64) for each in inputs])
+    constants, nodes = [], [const(math.nan if held else float(each)) for each in results]
+    if held:
+        dtype = torch.float64 if values[0].dtype == torch.float64 else torch.float32
+        # A runtime can be given other weights. If it cannot, the exporter folds these checks.
+        checks = [
+            (values[i] == values[i].new_tensor(array.tolist())).all() for i, array in held.items()
+        ]
+        factor = torch.where(torch.stack(checks).all(), 1.0, math.nan).to(dtype)
+        constants = [factor * factor.new_tensor(np.asarray(each).tolist()) for each in results]
+        nodes = [var(original.inputs + i) for i in range(len(results))]
+    outputs = rewrite(original.outputs, replace=dict(zip(precise, nodes, strict=True)))
+    return program(original.inputs + len(constants), outputs, original.like), [*values, *constants]
+
+
+def _weight(tensor: Tensor) -> np.ndarray | None:
+    """The value of a traced tensor that comes from parameters and buffers alone."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    try:  # torch offers no public way from a fake tensor back to the real one
+        mode = get_proxy_mode()
+        node, sources = _origin(tensor, mode.tracer) if mode else (None, {})
+        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+            real = _replay(node, sources) if node else tensor
+            is_weight = node or _is_weight_in_jit_trace(tensor)
+            return np.array(real.tolist()).reshape([*map(int, real.shape)]) if is_weight else None
+    except (AttributeError, KeyError):  # it depends on an input, or torch has changed
+        return None
+
+
+def _is_weight_in_jit_trace(tensor: Tensor) -> bool:
+    return torch.jit.is_tracing() and isinstance(tensor, nn.Parameter)
+
+
+def _origin(tensor: Any, tracer: Any) -> tuple[FxNode, dict[FxNode, Tensor]]:
+    """The tensor's node in the graph so far, and the real tensors behind the model's state."""
+    converter = tensor.fake_mode.fake_tensor_converter.meta_converter
+    inputs = {id(each.fake) for each in tensor.fake_mode.shape_env.tracked_fakes}
+    sources = {}
+    for real, number in converter.describer.lookup_tensor.items():
+        fake = converter.tensor_memo.get(number)
+        is_state = (
+            fake is not None and id(fake) not in inputs and type(real) in (Tensor, nn.Parameter)
+        )
+        if is_state and fake in tracer.tensor_tracker:
+            sources[tracer.tensor_tracker[fake].proxy.node] = real
+    return tracer.tensor_tracker[tensor].proxy.node, sources
+
+
+def _replay(node: FxNode, known: dict[FxNode, Any]) -> Any:
+    if node not in known:
+        is_pure = node.op == "call_function" and not node.is_impure()
+        if not is_pure:
+            raise KeyError(node)
+        args, kwargs = map_arg((node.args, node.kwargs), lambda each: _replay(each, known))
+        known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+    return known[node]
