@@ -283,6 +283,18 @@ def test_the_axis_of_a_compiled_function_may_change():
         torch.testing.assert_close(fast(x, *axes), f(x, *axes))
 
 
+def test_sizes_may_depend_on_the_data():
+    def f(x):
+        rows = x[x[:, 0, 0] > 0]
+        return og.softmax(rows, (0, 2), where=rows[:, :1] < 1), og.maxout(rows, axis=0)
+
+    torch.manual_seed(0)
+    x, fast = torch.randn(6, 3, 4), compiled(f)
+    torch.testing.assert_close(fast(x), f(x))
+    with pytest.raises(RuntimeError, match="assertion"):  # the maximum of no rows
+        fast(-x.abs())
+
+
 def test_a_mask_that_is_meant_to_be_added_is_refused(lib):
     x = np.float32([1, 2, 3])
     for mask in ([0, 0, -INF], [0, 0, -1e9], [0, 0, 0], [1, 1, 0.5]):
