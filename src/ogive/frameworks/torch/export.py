@@ -26,7 +26,7 @@ _ONNX = Dialect(_ONNX_64.native | {"tanh", "atan", "erf", "sigmoid", "softplus"}
 _ATEN = Dialect(
     _ONNX.native | {"expm1", "log1p", "erfc", "ndtr", "bell", "scaled_tail"}, adaptive=False
 )
-_LARGEST_TREE = 64
+_LARGEST_TREE = 128
 # These declare derivatives only for accuracy, so their values can be differentiated to any order.
 _PLAIN = (
     *("bent_identity", "celu", "gelu_tanh", "isrlu", "isru", "mish", "rational", "snake"),

@@ -25,8 +25,8 @@ def folded(original: Program, values: Sequence[Any], *, weights: bool) -> tuple[
     tensors = [i for i in used if isinstance(values[i], Tensor)]
     if not precise or (tensors and not weights):
         return original, list(values)
-    held = {i: _weight(values[i]) for i in tensors}
-    if any(array is None for array in held.values()):
+    held = {i: array for i in tensors if (array := _weight(values[i])) is not None}
+    if len(held) < len(tensors):
         return original, list(values)
     inputs = [held.get(i, values[i]) if i in used else 0.0 for i in range(len(values))]
     first_stage = program(original.inputs, precise)
