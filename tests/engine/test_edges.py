@@ -28,11 +28,15 @@ def assert_same(got, expected):
     np.testing.assert_array_equal(np.signbit(got)[known], np.signbit(expected)[known])
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_power_follows_the_table_of_ieee_754(lib, dtype):
+def assert_powers_agree(lib, dtype):
     base, exponent = np.array(list(itertools.product(SIGNED, SIGNED)), dtype).T.copy()
     with np.errstate(all="ignore"):
         assert_same(lib.run(power, base, exponent), np.power(base, exponent))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_power_follows_the_table_of_ieee_754(lib, dtype):
+    assert_powers_agree(lib, dtype)
 
 
 def test_a_power_of_numbers_follows_it_too():
