@@ -34,6 +34,7 @@ def assert_powers_agree(lib, dtype):
         assert_same(lib.run(power, base, exponent), np.power(base, exponent))
 
 
+@pytest.mark.every_path
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_power_follows_the_table_of_ieee_754(lib, dtype):
     assert_powers_agree(lib, dtype)
