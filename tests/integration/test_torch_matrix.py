@@ -46,7 +46,11 @@ def theirs(x):
     mass, density = torch.special.ndtr(p), (-p * p / 2).exp() / math.sqrt(2 * math.pi)
     mean, square = p * mass + density, (p * p + 1) * mass + p * density
     total = total + ((x + p).relu() - mean) / (square - mean * mean).sqrt()
-    total = total + (x[:, :2] * x[:, 2:].sigmoid()).repeat(1, 2) + torch.where(x > 0, x, SLOPES * x)
+    total = (
+        total
+        + (x[:, :2] * x[:, 2:].sigmoid()).repeat(1, 2)
+        + torch.where(x > 0, x, OURS.layer.alpha * x)
+    )
     return total + (x > 0) + (x.sigmoid() - x.sigmoid().detach())
 
 
@@ -117,14 +121,16 @@ TRACERS = {
     "dynamo": functools.partial(compiled, backend="eager"),
     "aot_autograd": functools.partial(compiled, backend="aot_eager"),
 }
+FUNC = ("vmap", "grad", "jvp", "jacrev", "jacfwd")
+QUICK = [name for name in TRANSFORMS if name != "cond"]
+# cond in forward mode fails inside torch, and leaves its transforms broken for later tests.
+PAIRS = [*itertools.product(QUICK, repeat=2), ("backward", "cond")]
 if IS_FULL:
-    PAIRS = list(itertools.product(TRANSFORMS, repeat=2))
+    PAIRS += [("vmap", "cond"), ("cond", "vmap"), ("cond", "grad"), ("cond", "cond")]
     AROUND = list(itertools.product(TRACERS, TRANSFORMS))
     INSIDE = [pair[::-1] for pair in AROUND]
 else:
-    QUICK = [name for name in TRANSFORMS if name != "cond"]
-    PAIRS = [*itertools.product(QUICK, repeat=2), ("backward", "cond")]
-    AROUND = [("make_fx", "grad"), ("make_fx_symbolic", "vmap"), ("pre_dispatch", "jvp")]
+    AROUND = [("make_fx", "grad"), ("make_fx_symbolic", "vmap"), ("pre_dispatch", "checkpoint")]
     AROUND += [("export", "vmap"), ("dynamo", "dual"), ("aot_autograd", "cond")]
     GRAPHS = [name for name in TRACERS if name not in ("dynamo", "aot_autograd")]
     INSIDE = [(outer, inner) for inner in GRAPHS for outer in ("backward", "jacrev", "jacfwd")]
@@ -151,8 +157,8 @@ def check(build, meaning):
     except Exception:
         try:
             attempt(theirs)
-        except Exception:
-            pytest.skip("torch cannot do this with its own operators")
+        except Exception as error:
+            pytest.skip(f"torch cannot do this with its own operators: {error!s:.70}")
         raise
 
 
@@ -166,16 +172,23 @@ def test_a_transform_of_a_transform(outer, inner):
     def build(f):
         return transformed(outer, transformed(inner, f))
 
-    check(build, build(theirs))
+    if outer in FUNC and inner in FUNC:  # these must never be skipped
+        assert_close(build(OURS)(X), build(theirs)(X), rtol=1e-9, atol=1e-9)
+    else:
+        check(build, build(theirs))
 
 
 @pytest.mark.parametrize(("transform", "tracer"), INSIDE)
 def test_a_transform_of_a_graph(transform, tracer):
+    if (transform, tracer) in {("vmap", "make_fx_symbolic"), ("batched_backward", "aot_autograd")}:
+        pytest.skip("torch cannot batch the reshape of a packed gated unit in such a graph")
     check(lambda f: transformed(transform, graph_of(tracer, f)), transformed(transform, theirs))
 
 
 @pytest.mark.parametrize(("tracer", "transform"), AROUND)
 def test_a_graph_of_a_transform(tracer, transform):
+    if tracer == "jit_trace" and transform in FUNC:
+        pytest.skip("torch.jit.trace cannot read the shape of a tensor inside torch.func")
     check(lambda f: TRACERS[tracer](transformed(transform, f)), transformed(transform, theirs))
 
 

@@ -125,9 +125,9 @@ def _detach(x: Tensor) -> Tensor:
 
 
 def _stored(result: Tensor) -> Tensor:
-    """A new tensor unchanged, through a strided view, which a compiler must have in memory."""
-    flat = result.reshape(-1)
-    return flat.as_strided(flat.shape, (1,)).view(result.shape)
+    """The same values through a strided view, whose base a compiler must have in memory."""
+    dense = result.clone(memory_format=torch.contiguous_format)
+    return dense.as_strided(dense.shape, dense.stride())
 
 
 def _left(x: Tensor) -> Tensor:
