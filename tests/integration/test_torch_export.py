@@ -62,7 +62,12 @@ def test_export_at_the_edges():
     def f(x, p):
         rows = torch.stack([x, torch.zeros_like(x)], dim=-1)
         shares = (each(rows)[:, 0] for each in (og.softmax, og.log_softmax, og.sparsemax))
-        return *(each(x) for each in functions), og.maxout(rows), *shares
+        return (
+            *(each(x) for each in functions),
+            og.maxout(rows),
+            og.log_softmax(rows)[:, 1],
+            *shares,
+        )
 
     x = torch.tensor([-math.inf, -1e30, -50, 0, 1e-20, 100, 1e30, math.inf], requires_grad=True)
     exported = torch.export.export(Module(f), (x, None)).module()

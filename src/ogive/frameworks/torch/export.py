@@ -71,7 +71,13 @@ def apply(original: Program, values: Sequence[Any]) -> Sequence[Tensor]:
 def _with_derivatives(original: Program, values: Sequence[Any]) -> Sequence[Tensor]:
     """The outputs, from operators whose own derivatives add up to ours."""
     plain = _differentiable(original, _moving(values))
-    return namespace.evaluate(plain, values, _Aten(values[0].device, _ATEN))
+    results = namespace.evaluate(plain, values, _Aten(values[0].device, _ATEN))
+    if standard.is_row_function(original, "log_softmax"):
+        # Beside an entry of ∞ the others are −∞, and only that entry itself can carry their slope.
+        x, is_kept = values[0], values[1] > 0 if len(values) > 1 else True
+        leader = torch.where((x == math.inf) & is_kept, x, 0).sum(-1, keepdim=True)
+        return [results[0] - torch.where((x < math.inf) & is_kept, leader, 0)]
+    return results
 
 
 def _moving(values: Sequence[Any]) -> tuple[int, ...]:
