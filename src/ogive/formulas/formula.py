@@ -19,7 +19,8 @@ from ogive.frameworks.views import SAME, View
 from ogive.graph import kinks, ops
 from ogive.graph.calls import trusting
 from ogive.graph.derivatives import derivative
-from ogive.graph.node import Node, TraceError, hole, make, var
+from ogive.graph.node import Node, TraceError, make, var
+from ogive.graph.pieces import U
 from ogive.graph.program import Family, Program, program
 from ogive.graph.trace import trace
 from ogive.graph.walk import (
@@ -135,12 +136,7 @@ class Formula(KerasConfig, Generic[P]):
         """Where the formula may change branch, from those comparisons that are linear in x."""
         variant, values = parameters.flatten(self.defaults, params)
         symbols, count = parameters.symbols(self.name, self.defaults, variant, first=1)
-        x = hole("x")
-        _, switches = kinks.split_at_kinks(
-            trusting(self.inline(x, symbols)), x, lambda j: hole(str(j)) > 0
-        )
-        lines = [kinks.line(switch, x) for switch in switches if kinks.is_affine(switch, x)]
-        roots = program(count, [0 - offset / rate for offset, rate in lines])
+        roots = program(count, kinks.linear_kinks(trusting(self.inline(U, symbols))))
         found = frameworks.numpy_adapter.run(roots, [0.0, *map(float, values)])
         return tuple(sorted({root for root in found if math.isfinite(root)}))
 

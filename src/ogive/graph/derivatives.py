@@ -16,8 +16,6 @@ from ogive.graph.node import (
     ONE,
     ZERO,
     Node,
-    flag,
-    hole,
     is_const,
     is_rare,
     make,
@@ -26,7 +24,6 @@ from ogive.graph.node import (
 )
 from ogive.graph.walk import Definition, ordered, rewrite, substitute_all, varying_nodes
 
-Z = hole("z")  # the standard normal variable of an `expect` node
 _TWO_OVER_ROOT_PI = 2 / math.sqrt(math.pi)
 
 # f′ from x and y = f(x). No rule takes a difference of rounded outputs, as σ(1 − σ) would.
@@ -137,7 +134,7 @@ def push_forward(
     for node in ordered(roots, skip=seeds, children=children):
         given = [tangents[arg] for arg in children(node)]
         if node.op == "expect":
-            tangents[node] = _expectation(node, seeds)
+            tangents[node] = node.payload.tangent(node, seeds)
         elif any(t is not None for t in given):
             tangents[node] = _tangent(node, given)
         else:
@@ -311,27 +308,3 @@ def _derived(definition: Definition, place: int) -> Node:
                 slopes = partials(each.value, [var(j) for j in places])
                 each.derived.update(zip(places, slopes, strict=True))
     return definition.derived[place]
-
-
-def _expectation(node: Node, seeds: Mapping[Node, Node | None]) -> Node | None:
-    """Leibniz's rule: differentiate under the integral, and add a term for each moving kink.
-
-    See `ogive.graph.expectation` for what the node holds.
-    """
-    if not any(seed.free <= node.free for seed in seeds):
-        return None
-    measure, integrand, *at_kinks = node.args
-    switches = measure.args[3 : 3 + len(at_kinks)]
-    inside, *rest = push_forward([integrand, *switches, *at_kinks], seeds, through_rows=False)
-    terms = []
-    for j, (switch, term) in enumerate(zip(switches, at_kinks, strict=True)):
-        moved, changed = rest[j], rest[len(switches) + j]
-        side = hole(node.payload.holes[1 + j]) > 0
-        above, below = (rewrite([integrand], replace={side: flag(s)})[0] for s in (True, False))
-        rate = derivative(switch, Z)
-        jump = None if above is below else times(moved, (above - below) / abs(rate))
-        drift = None if is_const(term, 0) else times(moved, (Z * term - derivative(term, Z)) / rate)
-        terms.append(_or_zero(total([jump, changed, drift])))
-    if inside is None and all(is_const(term, 0) for term in terms):
-        return None
-    return make("expect", measure, _or_zero(inside), *terms, payload=node.payload)

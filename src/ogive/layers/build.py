@@ -12,7 +12,7 @@ from ogive.layers import arguments
 from ogive.layers.arguments import Learn, Start, Trainable
 from ogive.layers.spec import Spec
 from ogive.layers.storage import UNBOUNDED, Reading, on_stored_values, raw_scale
-from ogive.statistics.moments import require_defined
+from ogive.statistics.moments import require_defined, require_moments
 
 Built = tuple[Spec, dict[str, Start]]
 
@@ -73,7 +73,11 @@ def normalized(
     learned = arguments.names_to_learn(f, learn, params)
     readings = _reflections(f.moment_domains, learned)
     starts = _starts(f, features, params)
-    require_defined(f, {name: each for name, each in starts.items() if _is_known(each)})
+    known = {name: each for name, each in starts.items() if _is_known(each)}
+    if scale_init is None:  # a formula may have moments at small scales only
+        require_moments(f, 0.0, 1.0, known)
+    else:
+        require_defined(f, known)
     for name, is_learned, init in (("bias", bias, bias_init), ("scale", scale, scale_init)):
         _check_init(name, is_learned, init, depth)
         if is_learned:

@@ -10,7 +10,7 @@ from ogive.catalogue import get_formula
 from ogive.formulas import Formula, Real, per_formula
 from ogive.graph import ops
 from ogive.graph.node import Node
-from ogive.statistics.moments import moment_graphs, require_defined
+from ogive.statistics.moments import moment_graphs, require_defined, require_moments
 
 
 def normalized(
@@ -63,8 +63,8 @@ class _Normalized(Formula[...]):
 
     def _checked(self, params: Mapping[str, Real]) -> Mapping[str, Real]:
         f = self._recipe[0]
-        if f.defaults:
-            require_defined(f, {name: params[name] for name in f.defaults if name in params})
+        own = {name: params[name] for name in f.defaults if name in params}
+        require_moments(f, params.get("bias", 0.0), params.get("scale", 1.0), own)
         return params
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -42,6 +42,11 @@ def tailor(
     Raises a ValueError, with the reason, where there is no such start: for a straight line, say.
     """
     formula = get_formula(f)
+    if "zeta" in formula.defaults:
+        raise ValueError(
+            f"{formula.name} has a parameter named zeta, which tailor needs for itself. Rename "
+            "that parameter."
+        )
     if isinstance(depth, bool) or not isinstance(depth, numbers.Integral) or depth < 1:
         raise ValueError(f"depth counts layers, so it is a whole number from 1 up, not {depth!r}.")
     if not 1 < zeta < math.inf:

@@ -16,7 +16,7 @@ from llvmlite import ir
 from ogive.graph.node import REDUCTIONS, Node, var
 from ogive.graph.walk import frontier, ordered
 from ogive.lowering.passes import variables
-from ogive.lowering.quadrature import ROW_LENGTH
+from ogive.lowering.quadrature.panels import ROW_LENGTH
 from ogive.memo import Registry
 from ogive.targets.cpu import jit
 from ogive.targets.cpu.evaluator import (

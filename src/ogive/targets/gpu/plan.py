@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ogive.graph.node import var
 from ogive.graph.program import Program
 from ogive.graph.walk import ordered
-from ogive.lowering.quadrature import ROW_LENGTH
+from ogive.lowering.quadrature.panels import ROW_LENGTH
 from ogive.targets import geometry
 from ogive.targets.geometry import ITEM_SIZES, Dimension, Layout
 from ogive.targets.gpu import tiling

@@ -1,0 +1,124 @@
+"""Where a function can change so abruptly that samples of it would show nothing.
+
+Samples of a sum or a product are as good as those of its parts. Only a curved operation can turn a
+plain argument into a narrow peak, and it does so near one value of that argument. So it is enough
+to watch arguments: each is a `Feature`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from enum import Enum, auto
+from typing import NamedTuple
+
+from ogive.graph import ops
+from ogive.graph.bounds import growing_exponentials, intervals
+from ogive.graph.derivatives import derivative
+from ogive.graph.node import INF, ONE, ZERO, Node, flag
+from ogive.graph.pieces import Form, Pieces, U, moves
+
+_BENDS = frozenset(
+    {"exp", "expm1", "tanh", "atan", "erf", "erfc", "ndtr", "sigmoid", "softplus", "bell"}
+)
+_HIGH_DEGREE = 32
+_MOST_CHANGE = 1.5
+
+
+class Kind(Enum):
+    BEND = auto()  # the operation changes character while its argument is within about 1 of 0
+    POLE = auto()  # it is infinite where its argument is 0
+    ROOT = auto()  # it is finite there, but its slope is not
+    WAVE = auto()  # its argument is an angle
+    SWITCH = auto()  # the function changes branch where the argument is 0
+    POWER = auto()  # a product of so many factors that more could make a peak of it
+
+
+class Feature(NamedTuple):
+    kind: Kind
+    argument: Node
+    form: Form
+    used: Node  # the condition under which it matters
+    may_vanish: Node
+    is_astray: Node  # whether a switch is not on the side that the piece assumes
+
+    @property
+    def may_be_singular(self) -> bool:
+        return self.kind in (Kind.POLE, Kind.ROOT) and self.may_vanish is not flag(False)
+
+    @property
+    def is_harmless(self) -> bool:
+        """What only rises or only falls has no dip, and a piece ends where a root's meets 0."""
+        is_plain = self.kind is Kind.POLE and not self.may_be_singular
+        return self.form <= Form.MONOTONE and (is_plain or self.kind in (Kind.SWITCH, Kind.ROOT))
+
+    def misses(self, gap: Node) -> list[Node]:
+        """Conditions at a sample that is `gap` from its neighbours. The feature cannot hide between
+        the samples if one of these holds at none of them.
+
+        A root of the argument, or a dip toward one, makes it change by more than its size.
+        """
+        value, slope = self.argument, derivative(self.argument, U)
+        room = _MOST_CHANGE * (ONE if self.kind is Kind.WAVE else abs(value))
+        if self.kind is Kind.BEND:
+            room = ONE if self.form is Form.AFFINE else room + 1
+        misses = [(abs(slope) * gap > room) | self.is_astray]
+        if self.kind in (Kind.SWITCH, Kind.POWER):  # a root does no harm where the slope has none
+            misses.append(abs(derivative(slope, U)) * gap > _MOST_CHANGE * abs(slope))
+        return misses
+
+
+def features(pieces: Pieces) -> list[Feature]:
+    """A `call` is not entered: one that is left in the pieces is promised to be smooth."""
+    used: dict[tuple[Kind, Node], Node] = {}
+    for node, kind, argument in _arguments(pieces):
+        if moves(argument) and pieces.used[node] is not flag(False):
+            used[kind, argument] = used.get((kind, argument), flag(False)) | pieces.used[node]
+    more = Pieces(pieces.function, [*pieces.switches.values()], [each for _, each in used])
+    left, right = intervals(more, -INF, ZERO), intervals(more, ZERO, INF)
+    astray = {g: (g > 0) != (side > 0) for side, g in pieces.switches.items()}
+    return [
+        Feature(
+            kind,
+            g,
+            more.forms[g],
+            condition,
+            left[g].may_vanish | right[g].may_vanish,
+            astray[g] if kind is Kind.SWITCH else flag(False),
+        )
+        for (kind, g), condition in used.items()
+    ]
+
+
+def may_diverge(pieces: Pieces) -> bool:
+    """Whether a function has a pole, or an exponential that may outgrow the Gaussian."""
+    return any(each.kind is Kind.POLE and each.may_be_singular for each in features(pieces)) or any(
+        not pieces.is_affine(node.args[-1]) for node in growing_exponentials(pieces)
+    )
+
+
+def _arguments(pieces: Pieces) -> Iterator[tuple[Node, Kind, Node]]:
+    degrees: dict[Node, int] = {}
+    for node in pieces.nodes:
+        degrees[node] = int(moves(node))
+        if node in pieces.switches:
+            yield node, Kind.SWITCH, pieces.switches[node]
+        if not moves(node) or not node.args:
+            continue
+        first, last = node.args[0], node.args[-1]
+        if node.op in _BENDS:
+            yield node, Kind.BEND, first
+        elif node.op in ("sin", "cos"):
+            yield node, Kind.WAVE, first
+        elif node.op in ("log", "log1p") or (node.op == "div" and moves(last)):
+            yield node, Kind.POLE, 1 + last if node.op == "log1p" else last
+        elif node.op in ("sqrt", "pow"):
+            is_known = node.op == "sqrt" or last.op == "const"
+            yield node, Kind.POLE if (last < 0) is flag(True) else Kind.ROOT, first
+            if node.op == "pow" and (not is_known or abs(last.payload) > _HIGH_DEGREE):
+                yield node, Kind.BEND, ops.damp(ops.log(abs(first)), last)
+        else:
+            parts = [degrees[arg] for arg in node.args]
+            degrees[node] = sum(parts) if node.op in ("mul", "damp") else max(parts)
+            if degrees[node] > _HIGH_DEGREE:
+                degrees[node] = 1
+                yield node, Kind.POWER, node

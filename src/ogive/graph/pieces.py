@@ -1,0 +1,162 @@
+"""A function of one variable as smooth pieces, and the switches that choose among them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+
+from ogive.graph.derivatives import derivative
+from ogive.graph.node import ZERO, Node, flag, hole, is_rare, number, select
+from ogive.graph.walk import frontier, ordered, rewrite
+
+U = hole("u")  # the variable
+MAX_SWITCHES = 64
+_INCREASING = frozenset(
+    {"exp", "expm1", "log", "log1p", "sqrt", "tanh", "atan", "erf", "ndtr", "sigmoid", "softplus"}
+)
+
+
+class Form(IntEnum):
+    """What the operations alone show of how a node depends on U, within one piece."""
+
+    CONSTANT = 0
+    AFFINE = 1
+    MONOTONE = 2
+    ANY = 3
+
+
+def side(index: int) -> Node:
+    """1 where the switch with this index is positive, else 0."""
+    return hole(f"side {index}")
+
+
+def moves(node: Node) -> bool:
+    return U.free <= node.free
+
+
+def fill(roots: Sequence[Node], values: Mapping[Node, Node]) -> list[Node]:
+    """The graphs with values for some holes, except where an inner integral binds those."""
+    names = frozenset().union(*(each.free for each in values))
+    untouched = frontier(roots, lambda node: names.isdisjoint(node.free))
+    return rewrite(roots, replace={node: node for node in untouched} | dict(values))
+
+
+class Pieces:
+    """`function` has `side(j) > 0` for each comparison. A switch may use the sides before it.
+
+    `others` are further graphs of the same sides, to be analysed with them.
+    """
+
+    def __init__(self, function: Node, switches: Sequence[Node], others: Sequence[Node] = ()):
+        self.function, self._others = function, others
+        self.switches = {side(j): switch for j, switch in enumerate(switches)}
+        self._holes = U.free.union(*(each.free for each in self.switches))
+
+    @classmethod
+    def split(cls, root: Node) -> Pieces:
+        sides: dict[Node, Node] = {}
+
+        def positive(switch: Node) -> Node:
+            test = sides.setdefault(switch, side(len(sides))) > 0
+            if len(sides) > MAX_SWITCHES:
+                raise ValueError(
+                    f"the formula compares x in more than {MAX_SWITCHES} ways, which is the "
+                    "limit for kinks and moments. Use fewer comparisons."
+                )
+            return test
+
+        def rule(node: Node) -> Node:
+            if node.op not in ("lt", "le", "abs") or not moves(node):
+                return node
+            a, b = node.args[0], node.args[-1]
+            if node.op == "abs":
+                return select(positive(a), a, -a)
+            return positive(b - a) if node.op == "lt" else ~positive(a - b)
+
+        return cls(rewrite([root], rule)[0], list(sides))
+
+    def varies(self, node: Node) -> bool:
+        """Whether a node changes along the line, inside the pieces or between them."""
+        return not self._holes.isdisjoint(node.free)
+
+    def children(self, node: Node) -> Sequence[Node]:
+        if node in self.switches:
+            return [self.switches[node]]
+        return node.args if self.varies(node) else ()
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        """Those of the function and the switches, each after all that it depends on."""
+        return ordered([*self.switches, self.function, *self._others], children=self.children)
+
+    @functools.cached_property
+    def forms(self) -> dict[Node, Form]:
+        forms: dict[Node, Form] = {}
+        for node in self.nodes:
+            forms[node] = (
+                _form(node, [forms[a] for a in node.args]) if moves(node) else Form.CONSTANT
+            )
+        return forms
+
+    @functools.cached_property
+    def used(self) -> dict[Node, Node]:
+        """For each node, the condition under which its value reaches the function's."""
+        used = dict.fromkeys(self.nodes, flag(False)) | {self.function: flag(True)}
+        for node in reversed(self.nodes):
+            children = self.children(node)
+            conditions = [used[node]] * len(children)
+            if node.op == "select" and children:
+                taken = flag(False) if is_rare(node) else used[node] & node.args[0]
+                conditions[1:] = taken, used[node] if is_rare(node) else used[node] & ~node.args[0]
+            for child, condition in zip(children, conditions, strict=True):
+                used[child] = used[child] if used[child] is condition else used[child] | condition
+        return used
+
+    @functools.cached_property
+    def whole(self) -> Node:
+        """The function of U alone."""
+        new: dict[Node, Node] = {}
+        for each, switch in self.switches.items():
+            new[each] = number(fill([switch], new)[0] > 0)
+        return fill([self.function], new)[0]
+
+    def is_absolute_value(self, node: Node) -> bool:
+        if node.op != "select" or node.args[0].op != "lt":
+            return False
+        test, yes, no = node.args
+        return self.switches.get(test.args[1]) is yes and no is -yes
+
+    def sides_with_jumps(self, root: Node) -> set[Node]:
+        """Those that `root` uses for more than an absolute value, or that other switches use."""
+
+        def children(node: Node) -> Sequence[Node]:
+            if self.is_absolute_value(node):
+                return [node.args[1]]
+            return node.args if self.varies(node) else ()
+
+        in_switches = frozenset().union(*(switch.free for switch in self.switches.values()))
+        reached = set(ordered([root], children=children))
+        return {each for each in self.switches if each in reached or each.free <= in_switches}
+
+    def is_affine(self, node: Node) -> bool:
+        return self.forms[node] <= Form.AFFINE
+
+
+def line(affine: Node, at: Node = ZERO) -> tuple[Node, Node]:
+    """The value at a point, and the slope."""
+    value, slope = fill([affine, derivative(affine, U)], {U: at})
+    return value, slope
+
+
+def _form(node: Node, args: Sequence[Form]) -> Form:
+    if node is U:
+        return Form.AFFINE
+    most, is_alone = max(args), sum(map(bool, args)) == 1
+    if node.op in ("add", "sub") and most is Form.AFFINE:
+        return most
+    if node.op in ("add", "sub", "neg", "mul", "damp") and is_alone:
+        return most
+    if (node.op == "div" and not args[1]) or (node.op == "select" and not args[0]):
+        return most
+    return max(most, Form.MONOTONE) if node.op in _INCREASING else Form.ANY
