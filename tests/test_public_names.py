@@ -24,8 +24,9 @@ FOR_TORCH = "gain_normal_ gain_orthogonal_ gain_uniform_ parameter_groups probe 
 PUBLIC = {
     "ogive": f"{CATALOGUE} {TOOLS}",
     "ogive.math": """
-        abs atan clip cos e erf erfc exp expm1 exprel inf log log1p log1prel max min nan ndtr pi
-        precise sigmoid sign sin sinc softplus sqrt stop_gradient tanh where
+        abs amax atan ceil clip cos e erf erfc exp expm1 exprel floor inf log log1p log1prel max
+        mean min nan ndtr pi precise round sigmoid sign sin sinc softplus sqrt stop_gradient sum
+        tanh where
     """,
     "ogive.torch": f"{LAYERS} {NETWORKS} {FOR_TORCH}",
     "ogive.flax": f"{LAYERS} {NETWORKS} {FOR_JAX}",

@@ -85,7 +85,7 @@ def facts(name):
     for paragraph in inspect.getdoc(f).split("\n\n"):
         text = re.sub(r"([|*])", r"\\\1", " ".join(paragraph.split()))
         yield re.sub(r"^(.+ \d{4}), (.+)\.$", r"\1, *\2*.", text)
-    if isinstance(f, og.Formula):
+    if f.is_unary:
         marked = (f"**{p}**" if p in f.learned else p for p in f.defaults)
         if f.defaults:
             yield f"Defaults: {as_call(dict(zip(marked, f.defaults.values(), strict=True)))}."
@@ -111,7 +111,7 @@ def page():
 
 def draw(name, ax):
     f, params = og.get(name), SHOWN_WITH.get(name, {})
-    if isinstance(f, og.Formula):
+    if f.is_unary:
         limits = (-2, 8) if name == "relu6" else (-4, 4)
         og.plot(f, ax=ax, limits=limits, **params).get_legend().remove()
         for line, colour in zip(ax.lines, (BLUE, ORANGE), strict=True):

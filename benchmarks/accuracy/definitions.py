@@ -175,6 +175,9 @@ PRIMITIVES = {
     "log1prel": log1prel,
     "abs": lambda x: abs(x),
     "sign": lambda x: mp.sign(constant(x)),
+    "floor": lambda x: mp.floor(constant(x)),
+    "ceil": lambda x: mp.ceil(constant(x)),
+    "round": lambda x: mp.nint(constant(x)),
 }
 
 

@@ -19,7 +19,7 @@ SIZES = {
 }
 IMAGES = ("nchw", "channels-last")
 
-FORMULAS = [name for name in og.names() if isinstance(og.get(name), og.Formula)]
+FORMULAS = [name for name in og.names() if og.get(name).is_unary]
 REPRESENTATIVE = ["relu", "hard_swish", "tanh", "selu", "silu", "gelu", "mish", "snake"]
 NORMALIZED = ["relu", "selu", "gelu", "silu", "mish"]
 LEARNED = ["prelu", "snake", "xielu", "srelu", "star_relu", "tlu", "snake_beta", "apl", "rational"]

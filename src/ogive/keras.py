@@ -3,7 +3,6 @@
 A saved model names a function and holds none of its code, as for Keras's own.
 """
 
-import inspect
 from typing import Any
 
 import keras
@@ -38,12 +37,9 @@ def restore(config: dict[str, Any]) -> Any:
     )
 
 
-def _register(target: Any, name: str = "Function") -> None:
+def _register(target: Any) -> None:
     """All classes load alike, so they share one name. Keras shows it if this module is missing."""
-    keras.saving.register_keras_serializable("ogive.keras", name)(target)
+    keras.saving.register_keras_serializable("ogive.keras", "Function")(target)
 
 
 _register(Formula)
-for _name in names():
-    if inspect.isfunction(get(_name)):  # those along an axis
-        _register(get(_name), _name)

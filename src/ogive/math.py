@@ -10,15 +10,18 @@ from math import e, inf, nan, pi
 
 from ogive import frameworks
 from ogive.formulas import Formula, Real, activation
-from ogive.graph import ops
-from ogive.graph.node import Node, select, var
+from ogive.formulas.axes import Axis
+from ogive.graph import ops, rows
+from ogive.graph.node import Node, decide, select, var
 from ogive.graph.ops import precise, stop_gradient
 from ogive.graph.program import Family, Program, program
 from ogive.lowering import polynomials
 
 __all__ = [
     "abs",
+    "amax",
     "atan",
+    "ceil",
     "clip",
     "cos",
     "e",
@@ -27,16 +30,19 @@ __all__ = [
     "exp",
     "expm1",
     "exprel",
+    "floor",
     "inf",
     "log",
     "log1p",
     "log1prel",
     "max",
+    "mean",
     "min",
     "nan",
     "ndtr",
     "pi",
     "precise",
+    "round",
     "sigmoid",
     "sign",
     "sin",
@@ -44,6 +50,7 @@ __all__ = [
     "softplus",
     "sqrt",
     "stop_gradient",
+    "sum",
     "tanh",
     "where",
 ]
@@ -60,6 +67,7 @@ log, log1p, sqrt = _primitive(ops.log), _primitive(ops.log1p), _primitive(ops.sq
 sin, cos, atan = _primitive(ops.sin), _primitive(ops.cos), _primitive(ops.atan)
 tanh, sigmoid, softplus = _primitive(ops.tanh), _primitive(ops.sigmoid), _primitive(ops.softplus)
 erf, erfc, ndtr = _primitive(ops.erf), _primitive(ops.erfc), _primitive(ops.ndtr)
+floor, round = _primitive(ops.floor), _primitive(ops.round)
 
 
 def _choice(
@@ -107,10 +115,36 @@ def clip(x: Real, low: Real, high: Real) -> Real:
     return _clip(x, low, high)
 
 
+def _statistic(name: str, build: Callable[[Real], Node], doc: str) -> Callable[..., Real]:
+    on_arrays: Formula[...] = Formula(name, build, {})
+
+    def function(x: Real, axis: Axis = -1) -> Real:
+        # Inside a formula, a plain number stands for a row of that number.
+        is_tracing = decide.get(None) is not None
+        if axis == -1 and (type(x) is Node or (type(x) in (int, float) and is_tracing)):
+            return build(x)
+        return on_arrays(x, axis=axis)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"{doc} On an array, the row's axes are kept, with length 1."
+    return function
+
+
+sum = _statistic("sum", ops.row_sum, "The sum of the row.")
+mean = _statistic("mean", rows.mean, "The mean of the row.")
+amax = _statistic("amax", rows.amax, "The row's maximum. Entries that tie share its gradient.")
+
+
 @activation
 def abs(x: Real) -> Real:
     """|x|, with slope 0 at 0."""
     return x.__abs__()
+
+
+@activation
+def ceil(x: Real) -> Real:
+    """The smallest whole number that is not below x."""
+    return x.__ceil__()
 
 
 @activation

@@ -69,11 +69,13 @@ def test_contracts(lib, name, dtype):
 
 
 def test_every_formula_has_a_reference_with_its_defaults():
-    formulas = {name for name in og.names() if isinstance(og.get(name), og.Formula)}
+    formulas = {name for name in og.names() if og.get(name).is_unary}
     assert formulas == set(CATALOGUE)
     for name in formulas - set(WITH_LISTS):
         assert list(formula(name).defaults.items()) == list(defaults(CATALOGUE[name]).items())
-    primitives = {f"math.{name}" for name, f in vars(og.math).items() if isinstance(f, og.Formula)}
+    primitives = {
+        f"math.{name}" for name, f in vars(og.math).items() if getattr(f, "is_unary", False)
+    }
     assert primitives == set(DEFINITIONS) - formulas
 
 

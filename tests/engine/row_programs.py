@@ -3,24 +3,24 @@
 import numpy as np
 import torch
 
-from ogive.formulas.rows import RowFunction
-from ogive.graph import ops
-from ogive.graph.program import FULL, ROW
+import ogive as og
 
 
-def _norm(x, weight, bias):
-    centred = x - ops.row_sum(x) / ops.row_sum(1)
-    variance = ops.row_sum(centred * centred) / ops.row_sum(1)
-    return ops.precise(weight * weight) * centred / ops.sqrt(variance + 1) + bias, x * bias
+@og.activation
+def norm(x, weight=1.0, bias=0.0):
+    centred = x - og.math.mean(x)
+    spread = og.math.sqrt(og.math.mean(centred * centred) + 1)
+    return og.math.precise(weight * weight) * centred / spread + bias, og.math.sum(x * bias)
 
 
 def norm_in_torch(x, weight, bias, axes):
     centred = x - x.mean(axes, keepdim=True)
     variance = centred.square().mean(axes, keepdim=True)
-    return weight * weight * centred / (variance + 1).sqrt() + bias, (x * bias).sum(axes)
+    return weight * weight * centred / (variance + 1).sqrt() + bias, (x * bias).sum(
+        axes, keepdim=True
+    )
 
 
-NORM = RowFunction("test norm", _norm, (FULL, ROW))
 _TOLERANCES = {torch.float64: 1e-13, torch.float32: 1e-5, torch.bfloat16: 2e-2}
 
 
@@ -47,7 +47,7 @@ def assert_norm_agrees(inputs, axis, device="cpu", used=(0, 1)):
     """The `used` outputs and their gradients, against torch's own operations in float64."""
     ours = [each.to(device).detach().requires_grad_() for each in inputs]
     wide = [each.double().detach().requires_grad_() for each in inputs]
-    outputs = NORM.run(ours, axis), norm_in_torch(*torch.broadcast_tensors(*wide), axis)
+    outputs = norm(*ours, axis=axis), norm_in_torch(*torch.broadcast_tensors(*wide), axis)
     got, expected = ([each[i] for i in used] for each in outputs)
     generator = torch.Generator().manual_seed(0)
     cotangents = [torch.randn(y.shape, generator=generator).to(y) for y in got]

@@ -12,7 +12,7 @@ SIGNED = [*EDGES, *(-each for each in EDGES)]
 SCALAR = {
     name: f
     for name in og.names()
-    if isinstance(f := og.get(name), og.Formula)
+    if (f := og.get(name)).is_unary
     and any(isinstance(default, float) for default in f.defaults.values())
 }
 

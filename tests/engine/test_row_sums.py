@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ogive as og
-from tests.engine.row_programs import NORM, assert_norm_agrees, norm_in_torch, random_case
+from tests.engine.row_programs import assert_norm_agrees, norm, norm_in_torch, random_case
 from tests.libraries import TorchOperations
 
 
@@ -36,7 +36,7 @@ def test_each_row_joins_the_sums_once_where_blocks_and_tiles_end(shape, axis):
 def weights_gradients(x, axis):
     shape = [length if i == axis else 1 for i, length in enumerate(x.shape)]
     weights = [torch.ones(shape, requires_grad=True) for _ in range(2)]
-    y, _ = NORM.run((x, *weights), axis)
+    y, _ = norm(x, *weights, axis=axis)
     return torch.autograd.grad(y, weights, x)
 
 
@@ -82,7 +82,7 @@ def test_weights_of_lower_rank_on_each_library(lib, axis):
     arrays = [rng.normal(size=shape) for shape in [(3, 11, 11), (11, 1), (11,)]]
 
     def loss(*inputs):
-        y, total = NORM.run(inputs, axis)
+        y, total = norm(*inputs, axis=axis)
         return (y * y).sum() + (total * total).sum()
 
     got = lib.run(lib.grad(loss, (0, 1, 2)), *arrays)

@@ -76,20 +76,19 @@ def spin(x):
         (lambda x: math.exp(x), "ogive.math.exp"),
         (lambda x: np.exp(x), "not math, NumPy, torch or JAX"),
         (lambda x: sum(range(x)), "needs the value"),
-        (lambda x: x % 2, "unsupported operand"),
+        (lambda x: x @ 2, "unsupported operand"),
         (lambda x: x * np.ones(3), "Make arrays parameters"),
         (lambda x: x * 1j, "real scalars"),
-        (lambda x: x if x > 0 else None, "one number on every path"),
-        (lambda x: (x, x), "one number on every path"),
-        (lambda x: og.softmax(x), "no axis"),
+        (lambda x: x if x > 0 else None, "on every path"),
+        (lambda x: (x, (x, x)), "on every path"),
+        (lambda x: og.swiglu(x), "no axes"),
         (lambda x: 5 if x in {0, 1} else x, "in a set"),
         (lambda x: {0: 1}.get(x - 1, x), "in a set"),
         (log_or_zero, "needs the value"),
         (halve_until_small, "fixed number of steps"),
         (spin, "fixed number of steps"),
-        (lambda: 1, "takes x first"),
-        (lambda x, *rest: x, "takes x first"),
-        (lambda x, alpha: x, "alpha needs a number as its default"),
+        (lambda: 1, "takes its inputs first"),
+        (lambda x, *rest: x, "takes its inputs first"),
         (lambda x, mode="fast": x, "mode needs a number as its default"),
     ],
 )
@@ -107,7 +106,7 @@ def test_eight_independent_branches_are_the_limit_and_where_has_none():
         stairs(9, lambda test: 1 if test else 0)
     many = stairs(65, lambda test: og.math.where(test, 1, 0))
     assert many(40.5) == 41
-    with pytest.raises(ValueError, match="more than 64 places"):
+    with pytest.raises(ValueError, match="more than 64 ways"):
         many.kinks()
 
 

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import ogive as og
 import ogive.torch as ogt
+from ogive.layers.unit_weights import unit_weights
 from ogive.targets.geometry import Layout, NeedsCopy
 from tests.integration.torch_subjects import loss, step
 
@@ -39,7 +40,7 @@ CASES = {
     "maxout": (lambda x, p: og.maxout(x, 2, 1), lambda x, p: x.unflatten(1, (-1, 2)).amax(2)),
     "maximum": (lambda x, p: og.maxout(x, axis=2), lambda x, p: x.amax(2)),
     "weights": (
-        lambda x, p: og.formulas.unit_weights(x, outputs_first=True, centre=False),
+        lambda x, p: unit_weights(x, outputs_first=True, centre=False),
         lambda x, p: unit(x),
     ),
 }

@@ -6,11 +6,10 @@ import re
 from triton.backends.compiler import GPUTarget
 
 import ogive as og
-from ogive.catalogue import selection, simplex
 from ogive.targets.geometry import NUMBER, dense
 from ogive.targets.gpu.launch import compile_kernel
 from ogive.targets.gpu.plan import Plan
-from tests.engine.row_programs import NORM
+from tests.engine.row_programs import norm
 
 
 def array(*shape, dtype="float32"):
@@ -41,11 +40,11 @@ CASES = {
         og.swiglu._packed.program(((), False, 1)), dense("float32", (64, 4096, 2), [0, 2, 1])
     ),
     "norm": (
-        NORM.family.program((3, 0)).vjp((True,) * 3, (True, False)),
+        norm._along.program((("weight", "bias"), 0, ())).vjp((True,) * 3, (True, False)),
         [array(4096, 768), array(768), array(768), array(4096, 768)],
     ),
-    "entmax15": backward(simplex._ENTMAX15.family.program((1, 0)), array(4096, 1000)),
-    "k_sparse": (selection._K_SPARSE.family.program((2, 0)), [array(4096, 512), NUMBER]),
+    "entmax15": backward(og.entmax15._along.program(((), 0, ())), array(4096, 1000)),
+    "k_sparse": (og.k_sparse._along.program((("k",), 0, (1,))), [array(4096, 512), NUMBER]),
 }
 
 if __name__ == "__main__":

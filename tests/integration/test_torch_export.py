@@ -104,7 +104,7 @@ def orders(y, x, count):
 
 
 def test_the_catalogue_has_four_derivatives_or_says_that_it_has_not():
-    formulas = {name: f for name, f in vars(og).items() if isinstance(f, og.Formula)}
+    formulas = {name: f for name, f in vars(og).items() if getattr(f, "is_unary", False)}
     assert len(formulas) > 40
     formulas = {name: f for name, f in formulas.items() if IS_FULL or name in ("tanh", "softplus")}
     x = torch.tensor([-7, -3, -1, -0.3, 0, 0.5, 1, 3, 6.5], dtype=torch.float64, requires_grad=True)

@@ -4,7 +4,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit
 
 import ogive as og
-from ogive.formulas import Formula
 from tests.layers.drivers import Torch, normal
 
 SLOPES = np.float32([0.1, 0.2, 0.3])
@@ -33,7 +32,7 @@ def shapes(layer):
 
 def test_every_formula_makes_a_layer_and_learns_what_it_declares(make):
     for name in og.names():
-        if isinstance(f := og.get(name), Formula):
+        if (f := og.get(name)).is_unary:
             assert set(make("Activation", name, 3).params) == LEARNED_BY_DEFAULT.get(f.name, set())
             assert set(make("Activation", f, 3, learn=True).params) == set(f.defaults)
 

@@ -137,6 +137,21 @@ def test_random_formulas_are_right_or_refused():
     assert np.mean(refused) < 0.1
 
 
+@pytest.mark.parametrize(
+    "f",
+    [
+        og.laplace,
+        og.activation(lambda x: x + 1 / (1 + 9 * x * x)),
+        og.activation(lambda x: math.exp(-((30 * (x * x - 2)) ** 2))),
+    ],
+)
+def test_float32_agrees_with_float64_at_very_many_points(f):
+    """Two rules agree by chance, or a peak falls just past the last point, only now and then."""
+    rng = np.random.default_rng(0)
+    bias, scale = np.float32([rng.normal(0, 2, 20_000), 10 ** rng.uniform(-1.3, 1.7, 20_000)])
+    assert_meets_contract(og.moments(f, bias, scale), og.moments(f, *np.float64([bias, scale])))
+
+
 def test_a_triple_root_at_many_biases():
     f = og.activation(lambda x: 1 if x**3 > 0 else 0)
     bias = torch.linspace(-1, 1, 201, requires_grad=True)
@@ -236,16 +251,21 @@ def test_rational_with_the_most_coefficients():
     p, q = rng.normal(size=(2, 64)) * sizes
 
     def exact(m, x, a):
-        below = 1 + m.abs(x) * m.abs(np.polyval(q[::-1] * (1 + a), x))
+        below = 1 + m.abs(x) * m.abs(np.polyval(q[::-1], x) + a)
         return np.polyval(p[::-1], x) / below
 
-    factor = torch.zeros((), requires_grad=True)
-    got = og.moments(
-        og.rational, p=torch.tensor(p).float(), q=torch.tensor(q).float() * (1 + factor)
-    )
+    given = [torch.tensor(each, dtype=torch.float32, requires_grad=True) for each in (p, q)]
+    got = og.moments(og.rational, p=given[0], q=given[1])
     assert_meets_contract([each.detach().numpy() for each in got], dense.moments(exact, 0, 1, 0))
     slope = dense.jacobian(exact, np.array([0.0, 1, 0]))[0][0, 2]
-    assert torch.autograd.grad(got[0], factor)[0].item() == pytest.approx(slope, rel=1e-3)
+    assert torch.autograd.grad(got[0], given)[1][0].item() == pytest.approx(slope, rel=1e-3)
+
+
+def test_a_derivative_with_weight_further_out_than_the_value():
+    a = torch.zeros((), dtype=torch.float32, requires_grad=True)
+    f = og.activation(lambda x, a=0.0: x + a * x**16 * x**16)
+    (slope,) = torch.autograd.grad(og.moments(f, a=a)[0], a)
+    assert slope.item() == pytest.approx(norm.moment(32), rel=1e-5)
 
 
 def test_layers_and_calls_refuse_infinite_moments():

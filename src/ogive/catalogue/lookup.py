@@ -83,7 +83,7 @@ def get(name: Any) -> Any:
     One of ogive's own functions is returned as it is.
     """
     if not isinstance(name, str):
-        if isinstance(name, Formula | GatedUnit) or any(name is f for f in _FUNCTIONS.values()):
+        if isinstance(name, Formula):
             return name
         raise TypeError(
             f"expected a formula or its name, but got {name!r}. Decorate a function of your own "
@@ -102,11 +102,7 @@ def get(name: Any) -> Any:
 def get_formula(name: Formula[...] | str) -> Formula[...]:
     """`get`, where only an elementwise function will do."""
     function = get(name)
-    if not isinstance(function, Formula):
-        raise ValueError(
-            f"{function.__name__} mixes several entries of its input, but this needs a function of "
-            "one number. Choose an elementwise one, such as gelu."
-        )
+    function.require_unary()
     return function
 
 

@@ -8,10 +8,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ogive import frameworks
 from ogive.formulas import Real, masks
-from ogive.formulas.rows import Axis, RowFunction
-from ogive.frameworks import labelled
+from ogive.formulas.scores import Masked
 from ogive.graph import ops
 from ogive.graph.node import INF, Node, select
 from ogive.graph.ops import row_max, row_sum, stop_gradient, vanish
@@ -28,9 +26,9 @@ class _Scores(NamedTuple):
     top: Node  # where the gap is 0
 
 
-def _scores(x: Node, mask: Node | None, unshifted: float = 0) -> _Scores:
+def _scores(x: Node, where: Node, unshifted: float = 0) -> _Scores:
     """The row shifted to put its largest entry at 0, unless that is within `unshifted` of 0."""
-    x = x if mask is None else masks.applied(mask, x)
+    x = masks.applied(where, x)
     largest = row_max(x)
     stays = abs(largest) < unshifted
     shift = select(stays | (largest == -INF), 0, largest)
@@ -53,8 +51,13 @@ def _totals(top: Node, weight: Node) -> tuple[Node, Node, Node]:
     return tops, rest, (tops == 1) & (rest < 1)
 
 
-def _softmax(x: Node, mask: Node | None = None) -> Node:
-    x, gap, _, top = _scores(x, mask)
+@Masked
+def softmax(x: Node, where: Real = 1.0) -> Node:
+    """e^x / Σ e^x along `axis`, over the entries that `where` keeps.
+
+    Bridle 1990, Probabilistic Interpretation of Feedforward Classification Network Outputs.
+    """
+    x, gap, _, top = _scores(x, where)
     weight = ops.exp(gap + vanish(x))
     tops, rest, leads = _totals(top, weight)
     share, lead = 1 / _unless_zero(tops + rest), 1 / (1 + rest / _unless_zero(tops))
@@ -63,8 +66,10 @@ def _softmax(x: Node, mask: Node | None = None) -> Node:
     return stop_gradient(value) + vanish(select(top, at_top, weight * share))
 
 
-def _log_softmax(x: Node, mask: Node | None = None) -> Node:
-    x, gap, _, top = _scores(x, mask)
+@Masked
+def log_softmax(x: Node, where: Real = 1.0) -> Node:
+    """x − ln Σ e^x along `axis`, over the entries that `where` keeps; the others are −inf."""
+    x, gap, _, top = _scores(x, where)
     tops, rest, leads = _totals(top, ops.exp(gap + vanish(x)))
     empty, tops = tops + rest == 0, _unless_zero(tops)
     total, beyond = ops.log1p((tops - 1) + rest), ops.log1p(rest / tops)
@@ -72,15 +77,20 @@ def _log_softmax(x: Node, mask: Node | None = None) -> Node:
     at_top = select(leads, 0, x) - select(leads, beyond, total)
     below = select(empty, 0, x) - select(leads, leader + beyond, select(empty, 0, total))
     result = stop_gradient(gap - total) + vanish(select(top, at_top, below))
-    return result if mask is None else select(mask, result, -INF)
+    return select(where, result, -INF)
 
 
 def _unless_nan(gap: Node, result: Node) -> Node:
     return ops.strict(stop_gradient(row_sum(select(gap == gap, 0, gap))), result)
 
 
-def _sparsemax(x: Node, mask: Node | None = None) -> Node:
-    x, gap, largest, _ = _scores(x, mask, _EXACT_SHIFT)
+@Masked
+def sparsemax(x: Node, where: Real = 1.0) -> Node:
+    """max(0, x − τ), with τ such that the entries that `where` keeps sum to 1 along `axis`.
+
+    Martins and Astudillo 2016, From Softmax to Sparsemax.
+    """
+    x, gap, largest, _ = _scores(x, where, _EXACT_SHIFT)
 
     def rest(excess: Node, support: Node) -> Node:
         """What the threshold must still rise by, if the support stays."""
@@ -98,8 +108,13 @@ def _sparsemax(x: Node, mask: Node | None = None) -> Node:
     return _unless_nan(gap, select(support & (result > 0), result, 0))
 
 
-def _entmax15(x: Node, mask: Node | None = None) -> Node:
-    x, gap, largest, _ = _scores(x, mask, _EXACT_SHIFT)
+@Masked
+def entmax15(x: Node, where: Real = 1.0) -> Node:
+    """max(0, x/2 − τ)², with τ such that the entries that `where` keeps sum to 1 along `axis`.
+
+    Peters et al. 2019, Sparse Sequence-to-Sequence Models.
+    """
+    x, gap, largest, _ = _scores(x, where, _EXACT_SHIFT)
 
     def newton(new: Node, old: Node) -> list[Node]:
         """Newton's method on the norm of the excess, which is convex, so it never overshoots."""
@@ -116,42 +131,3 @@ def _entmax15(x: Node, mask: Node | None = None) -> Node:
     first, surplus = _unless_zero(row_sum(excess)), row_sum(excess * excess) - 1
     rest = surplus / (first + ops.sqrt(first * first - row_sum(support) * surplus))
     return _unless_nan(gap, select(support, (excess - rest) ** 2, 0))
-
-
-_SOFTMAX, _LOG_SOFTMAX = RowFunction("softmax", _softmax), RowFunction("log_softmax", _log_softmax)
-_SPARSEMAX, _ENTMAX15 = RowFunction("sparsemax", _sparsemax), RowFunction("entmax15", _entmax15)
-
-
-def _on_rows(function: RowFunction, x: Real, axis: Axis, where: Real) -> Real:
-    rows = frameworks.asarray(x)
-    values = (rows,) if where is None else (rows, masks.checked(labelled.aligned(where, x), rows))
-    return labelled.like(x, function.run(values, axis)[0])
-
-
-def softmax(x: Real, axis: Axis = -1, where: Real = None) -> Real:
-    """e^x / Σ e^x along `axis`, over the entries that `where` keeps.
-
-    Bridle 1990, Probabilistic Interpretation of Feedforward Classification Network Outputs.
-    """
-    return _on_rows(_SOFTMAX, x, axis, where)
-
-
-def log_softmax(x: Real, axis: Axis = -1, where: Real = None) -> Real:
-    """x − ln Σ e^x along `axis`, over the entries that `where` keeps; the others are −inf."""
-    return _on_rows(_LOG_SOFTMAX, x, axis, where)
-
-
-def sparsemax(x: Real, axis: Axis = -1, where: Real = None) -> Real:
-    """max(0, x − τ), with τ such that the entries that `where` keeps sum to 1 along `axis`.
-
-    Martins and Astudillo 2016, From Softmax to Sparsemax.
-    """
-    return _on_rows(_SPARSEMAX, x, axis, where)
-
-
-def entmax15(x: Real, axis: Axis = -1, where: Real = None) -> Real:
-    """max(0, x/2 − τ)², with τ such that the entries that `where` keeps sum to 1 along `axis`.
-
-    Peters et al. 2019, Sparse Sequence-to-Sequence Models.
-    """
-    return _on_rows(_ENTMAX15, x, axis, where)

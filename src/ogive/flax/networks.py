@@ -12,8 +12,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from ogive.flax.activations import Normalized
-from ogive.formulas import Formula, unit_weights
+from ogive.formulas import Formula
 from ogive.layers import recipe
+from ogive.layers.unit_weights import unit_weights
 from ogive.statistics.tailor import DEFAULT_ZETA
 
 

@@ -1,8 +1,7 @@
-"""What users call: formulas, gated units and functions along an axis."""
+"""What users call: the one kind of formula, and the ways to call it."""
 
 from ogive.formulas.activation import activation
 from ogive.formulas.formula import Formula, Real, per_formula
 from ogive.formulas.gated import GatedUnit
-from ogive.formulas.rows import unit_weights
 
-__all__ = ["Formula", "GatedUnit", "Real", "activation", "per_formula", "unit_weights"]
+__all__ = ["Formula", "GatedUnit", "Real", "activation", "per_formula"]

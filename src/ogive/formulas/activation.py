@@ -11,11 +11,10 @@ from typing import Any, ParamSpec, overload
 from ogive.formulas import parameters
 from ogive.formulas.formula import Domains, Formula, Real
 from ogive.formulas.parameters import Variant
-from ogive.formulas.rules import call_rule
+from ogive.formulas.rules import OUTPUT, call_rule, with_partials
 from ogive.formulas.snapshot import Snapshot
-from ogive.graph.node import Node, TraceError, decide, hole, make, var
+from ogive.graph.node import Node, TraceError, decide, hole
 from ogive.graph.trace import no_lookups, trace
-from ogive.graph.walk import Definition
 
 P = ParamSpec("P")
 Rule = Callable[..., Real]
@@ -34,14 +33,15 @@ def activation(
     moment_domains: Domains | None = None,
 ) -> Callable[[Callable[P, Real]], Formula[P]]: ...
 def activation(function: Callable[..., Real] | None = None, /, **options: Any) -> Any:
-    """Trace a function of a number x, and of parameters with defaults, into a `Formula`.
+    """Trace a function of numbers into a `Formula`.
 
-    The function may use arithmetic, comparisons, `if`, `ogive.math` and other formulas.
+    Arguments without a default are its inputs, and the others its parameters. It may return a
+    tuple, and may use arithmetic, comparisons, `if`, `ogive.math` and other formulas.
 
     Args:
-        derivative: A function to use as the derivative in x, or a mapping from "x" and parameters'
-            names to such functions. They may be exact or surrogates. Each takes what its
-            arguments name: x, parameters, and the formula's value as `output`.
+        derivative: A function to use as the derivative in the first input, or a mapping from
+            arguments' names to such functions. They may be exact or surrogates. Each takes what its
+            arguments name: inputs, parameters, and the formula's value as `output`.
         smooth: Says that the branches make no kink, so that `kinks` leaves them out.
         learned: The parameters that a layer learns by default.
         domains: For each parameter that has one, the interval (low, high) to keep it in.
@@ -62,11 +62,12 @@ def _formula(
     **settings: Any,
 ) -> Formula[...]:
     name = getattr(function, "__name__", type(function).__name__)
-    x_name, defaults = _signature(function, name)
-    rules = {"x": derivative} if callable(derivative) else dict(derivative or {})
+    inputs, defaults = parameters.declared_by(inspect.signature(function), name)
+    x_name = inputs[0]
+    rules = {x_name: derivative} if callable(derivative) else dict(derivative or {})
     for wrt in rules:
-        if wrt != "x" and wrt not in defaults:
-            raise ValueError(parameters.unknown_parameter(name, wrt, defaults))
+        if wrt not in ("x", *inputs, *defaults):
+            raise ValueError(parameters.unknown_parameter(name, wrt, [*inputs[1:], *defaults]))
         if isinstance(defaults.get(wrt), tuple | list):
             raise ValueError(f"a derivative cannot be declared for the list {wrt}. Leave it out.")
 
@@ -74,19 +75,23 @@ def _formula(
     is_ours = module.startswith("ogive.")
 
     def body_for(function: Rule, rules: Mapping[str, Rule]) -> Rule:
-        def with_rules(x: Node, /, **params: Any) -> Node:
-            arguments = [x, *parameters.leaves(params)]
-            given = x, var(len(arguments)), params, x_name
-            declared = {
-                params.get(wrt, x): trace(
+        def with_rules(x: Node, /, **params: Any) -> Real:
+            value = trace(lambda: function(x, **params), "its value")
+            given = x, OUTPUT if value.length is None else None, params, x_name
+            partials = {}
+            for wrt, rule in rules.items():
+                slope = trace(
                     functools.partial(call_rule, rule, *given), f"its derivative in {wrt}"
                 )
-                for wrt, rule in rules.items()
-            }
-            value = trace(lambda: function(x, **params), "its value")
-            partials = tuple(map(declared.get, arguments))
-            definition = Definition(value, partials, smooth and is_ours, claims_smooth=smooth)
-            return make("call", *arguments, payload=definition)
+                if slope.length != value.length:
+                    raise TraceError(f"its derivative in {wrt} must return one for each result")
+                partials[params.get(wrt, x)] = slope.nodes
+            arguments, promises = [x, *parameters.leaves(params)], (smooth and is_ours, smooth)
+            calls = [
+                with_partials(node, arguments, {a: p[k] for a, p in partials.items()}, *promises)
+                for k, node in enumerate(value.nodes)
+            ]
+            return value.as_returned(calls)
 
         return with_rules if rules or smooth else function
 
@@ -96,8 +101,11 @@ def _formula(
         body = _as_it_was(body, body_for(*snapshot.values), snapshot)
     with contextlib.nullcontext() if is_ours else no_lookups:
         if decide.get(None) is not None:  # another formula is being traced
-            _require_own_symbols(name, function, rules.values(), defaults, x_name)
-        formula: Formula[...] = Formula(name, body, defaults, doc=function.__doc__, **settings)
+            others = dict.fromkeys(inputs[1:], 0.0) | defaults
+            _require_own_symbols(name, function, rules.values(), others, x_name)
+        formula: Formula[...] = Formula(
+            name, body, defaults, inputs=inputs, doc=function.__doc__, **settings
+        )
     formula.__module__ = module or __name__
     return formula
 
@@ -117,18 +125,6 @@ def _as_it_was(body: Rule, copied: Rule, snapshot: Snapshot) -> Rule:
     return unchanged
 
 
-def _signature(function: Callable[..., Real], name: str) -> tuple[str, dict[str, Any]]:
-    """What the function calls x, and its parameters' defaults."""
-    arguments = list(inspect.signature(function).parameters.values())
-    variadic = any(a.kind in (a.VAR_POSITIONAL, a.VAR_KEYWORD) for a in arguments)
-    if not arguments or variadic or any(a.name == "x" for a in arguments[1:]):
-        raise TraceError(
-            f"cannot trace {name}: a formula takes x first and then named parameters, as in "
-            "f(x, alpha=1.0)."
-        )
-    return arguments[0].name, {argument.name: argument.default for argument in arguments[1:]}
-
-
 def _require_own_symbols(
     name: str, function: Rule, rules: Iterable[Rule], defaults: Mapping[str, Any], x_name: str
 ) -> None:
@@ -146,7 +142,7 @@ def _require_own_symbols(
         functools.partial(call_rule, rule, x, fresh(), params, x_name) for rule in rules
     ]
     for run in (lambda: function(x, **params), *runs):
-        if trace(run, name).free - {symbol.payload for symbol in own}:
+        if any(node.free - {symbol.payload for symbol in own} for node in trace(run, name).nodes):
             raise TraceError(
                 f"the inner formula {name} uses an argument of the formula around it. Pass that "
                 "value as a parameter, or make the inner one a plain function"

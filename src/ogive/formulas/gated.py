@@ -1,4 +1,4 @@
-"""Gated units: f(gate) · value in one pass, on two arrays or on the halves of one."""
+"""Gated units: formulas of a gate and a value, which may also come as the halves of one array."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ from typing import Any
 
 from ogive import frameworks
 from ogive.formulas import parameters
+from ogive.formulas.axes import axes_behind
 from ogive.formulas.formula import Formula, Real
 from ogive.formulas.parameters import Variant
-from ogive.formulas.rows import axes_behind
-from ogive.formulas.saving import KerasConfig
 from ogive.frameworks import labelled
 from ogive.frameworks.views import ONE_MORE_AXIS, View
 from ogive.graph import ops
@@ -17,14 +16,26 @@ from ogive.graph.node import select, var
 from ogive.graph.program import ROW, Family, Program, program
 
 
-class GatedUnit(KerasConfig):
+class GatedUnit(Formula[...]):
     """f(gate) · value. Make one with `ogive.gated`."""
 
     def __init__(self, formula: Formula[...], name: str | None = None) -> None:
         self.formula = formula
-        self.name = self.__name__ = name or f"gated_{formula.name}"
-        self.__doc__ = f"{formula.name}(gate) · value, as (gate, value) or as one packed array."
-        self._separate = Family(f"gated:{formula.key}", self._separate_program)
+        gate, value = (parameters.free_name(each, formula.defaults) for each in ("gate", "value"))
+
+        def body(x: Real, /, **params: Real) -> Real:
+            factor = params.pop(value)
+            return formula(x, **params) * factor
+
+        super().__init__(
+            name or f"gated_{formula.name}",
+            body,
+            formula.defaults,
+            inputs=(gate, value),
+            doc=f"{formula.name}(gate) · value, as (gate, value) or as one packed array.",
+            _origin=formula.key,
+            **formula.settings,
+        )
         self._packed = Family(f"packed:{formula.key}", self._packed_program)
 
     def __call__(
@@ -42,17 +53,12 @@ class GatedUnit(KerasConfig):
         The value is the first half, as in `torch.nn.functional.glu`, unless `gate_first`.
         `params` are f's own, and broadcast against the result.
         """
-        variant, values = parameters.flatten(self.formula.defaults, params)
         if type(value) is int and getattr(x, "shape", None):
             axis, value = value, None
+        value = params.pop(self.inputs[1], None) if value is None else value
         if value is None:
-            return self._call_packed(x, axis, (variant, gate_first), values)
-        if hasattr(x, "dtype") and getattr(value, "dtype", x.dtype) is not x.dtype:
-            x = frameworks.adapter_for((x,)).promote(x, value)
-        return frameworks.call(self._separate, variant, (x, value, *values))[0]
-
-    def __repr__(self) -> str:
-        return f"<gated unit {self.name}>"
+            return self._call_packed(x, axis, gate_first, params)
+        return self.apply(x, {self.inputs[1]: value, **params})
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, GatedUnit) and self.formula == other.formula
@@ -63,9 +69,7 @@ class GatedUnit(KerasConfig):
     def __reduce__(self) -> tuple[Any, ...]:
         return GatedUnit, (self.formula, self.name)
 
-    def _call_packed(
-        self, x: Real, axis: int, variant: tuple[Variant, bool], values: list[Any]
-    ) -> Real:
+    def _call_packed(self, x: Real, axis: int, gate_first: bool, params: dict[str, Real]) -> Real:
         adapter = frameworks.adapter_for((x,))
         given, x = x, adapter.asarray(x)
         after = axes_behind(axis, x.ndim)
@@ -80,19 +84,17 @@ class GatedUnit(KerasConfig):
             before = (slice(None),) * axis
             first = labelled.like(given, x[(*before, slice(half))], (axis,))
             second = labelled.like(given, x[(*before, slice(half, None))], (axis,))
-            pair = (first, second) if variant[1] else (second, first)
-            return frameworks.call(self._separate, variant[0], (*pair, *values))[0]
+            gate, value = (first, second) if gate_first else (second, first)
+            return self.apply(gate, {self.inputs[1]: value, **params})
         # Rows of two, so that the gradient is written straight into one packed array.
+        variant, values = parameters.flatten(self.defaults, params)
         views = (View((length,), (2, half), after, after + 1), *[ONE_MORE_AXIS] * (len(values) + 1))
         values = [v if isinstance(v, int | float) else frameworks.asarray(v) for v in values]
-        return frameworks.call_on_views(self._packed, (*variant, after + 1), (x, *values), views)[0]
-
-    def _separate_program(self, variant: Variant) -> Program:
-        symbols, count = parameters.symbols(self.name, self.formula.defaults, variant, first=2)
-        return program(count, [self.formula(var(0), **symbols) * var(1)])
+        packing = variant, gate_first, after + 1
+        return frameworks.call_on_views(self._packed, packing, (x, *values), views)[0]
 
     def _packed_program(self, variant: tuple[Variant, bool, int]) -> Program:
-        symbols, count = parameters.symbols(self.name, self.formula.defaults, variant[0], first=1)
+        symbols, count = parameters.symbols(self.name, self.defaults, variant[0], first=1)
         first, second = (ops.row_sum(select(j == ops.POSITION, var(0), 0)) for j in range(2))
         gate, value = (first, second) if variant[1] else (second, first)
         result = self.formula(gate, **symbols) * value

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import inspect
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ogive.graph.node import Node, TraceError, const, var
@@ -15,6 +16,27 @@ Variant: TypeAlias = tuple[str | tuple[str, int], ...]
 Symbols: TypeAlias = dict[str, Any]
 
 MAX_COEFFICIENTS = 64
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+def declared_by(signature: inspect.Signature, name: str) -> tuple[tuple[str, ...], dict[str, Any]]:
+    """A function's required arguments, and the defaults of its other ones. The first counts as
+    required in any case."""
+    arguments = list(signature.parameters.values())
+    required = [a.name for i, a in enumerate(arguments) if not i or a.default is a.empty]
+    defaults = {a.name: a.default for a in arguments if a.name not in required}
+    if not arguments or "x" in defaults or any(a.kind in _VARIADIC for a in arguments):
+        raise TraceError(
+            f"cannot trace {name}: a formula takes its inputs first and then named parameters, as "
+            "in f(x, alpha=1.0)."
+        )
+    return tuple(required), defaults
+
+
+def free_name(name: str, taken: Container[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name
 
 
 def flatten(

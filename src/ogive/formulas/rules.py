@@ -1,20 +1,50 @@
-"""What each argument of a declared derivative stands for."""
+"""Declared derivatives: what each argument of a rule stands for, and the node that holds them."""
 
 from __future__ import annotations
 
 import difflib
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ogive.graph.node import Node, TraceError
+from ogive.graph import rows
+from ogive.graph.node import ZERO, Node, TraceError, hole, make, var
+from ogive.graph.walk import Definition, rewrite
 
+OUTPUT = hole("output")
 _LIKE_OUTPUT = frozenset({"out", "outputs", "result", "value", "ans", "y", "fx"})
 
 
+def with_partials(
+    value: Node, arguments: Sequence[Node], partials: Mapping[Node, Node], *promises: bool
+) -> Node:
+    """`value`, with these derivatives in some of its arguments. They may use `OUTPUT`.
+
+    A `call` sees one entry at a time, so the row's statistics become further arguments. A declared
+    derivative stands for the whole dependence, so none passes through those of its argument.
+    """
+    declared = frozenset().union(*(argument.free for argument in partials))
+    of_value, found = rows.statistics([value]), rows.statistics([value, *partials.values()])
+    if any(OUTPUT.free <= each.free for each in found):
+        raise TraceError(
+            "a declared derivative takes a statistic of `output`. Compute that from the inputs"
+        )
+    if any(each.free & declared and each.free - declared for each in of_value):
+        raise TraceError(
+            "a statistic mixes arguments that have a declared derivative with others that have "
+            "none. Declare one for each of them"
+        )
+    names = {node: var(i) for i, node in enumerate([*found, OUTPUT], len(arguments))}
+    value, *graphs = rewrite([value, *partials.values()], replace=names)
+    rules = dict(zip(partials, graphs, strict=True))
+    stopped = [ZERO if each.free & declared else None for each in found]
+    definition = Definition(value, (*map(rules.get, arguments), *stopped), *promises)
+    return make("call", *arguments, *found, payload=definition)
+
+
 def call_rule(
-    rule: Callable[..., Any], x: Node, output: Node, params: Mapping[str, Any], x_name: str
+    rule: Callable[..., Any], x: Node, output: Node | None, params: Mapping[str, Any], x_name: str
 ) -> Any:
     """Call `rule` with what its arguments name. `x_name` is what the formula itself calls x.
 
@@ -26,8 +56,10 @@ def call_rule(
         raise TraceError(
             "`output` could mean the formula's value or its argument of that name. Rename that one"
         )
+    if "output" in names and output is None:
+        raise TraceError("`output` is for a formula with one result. Compute it from the inputs")
     known = {"x": x, x_name: x, "output": output, **params}
-    unused = [name for name in ("output", *params) if name not in names]
+    unused = [name for name in known if name not in ("x", x_name, *names)]
     bound = rule.keywords if isinstance(rule, functools.partial) else {}
     wants_x = not {"x", x_name} & {*names}
     positional: list[Any] = []

@@ -43,6 +43,11 @@ def call_on_views(
     return [outward(y, views[i], _moveaxis) for i, y in enumerate(results, len(values))]
 
 
+def are_symbols(values: Sequence[Any]) -> bool:
+    """Whether a formula is being called inside another."""
+    return Node in [type(value) for value in values]
+
+
 def asarray(value: Any) -> Any:
     """`value` as an array of its own library."""
     return adapter_for((value,)).asarray(value)

@@ -31,6 +31,15 @@ def needs_halves(packed: Any) -> bool:
     return _is_masked(packed)
 
 
+def refuse_masked(values: Sequence[Any], name: str) -> None:
+    for value in values:
+        if _is_masked(value):
+            raise TypeError(
+                f"{name} would count masked entries in its statistics. Pass a plain array, such as "
+                "x.filled(0) or x.compressed()."
+            )
+
+
 def _is_masked(value: Any) -> bool:
     return hasattr(value, "mask") and isinstance(value, np.ma.MaskedArray)  # np.ma loads slowly
 
@@ -65,7 +74,7 @@ def run(program: Program, values: Sequence[Any]) -> Sequence[Any]:
     lead = next((value for value in ready if not isinstance(value, float)), None)
     masks = [np.ma.getmaskarray(v) for v in values if _is_masked(v)]
     mask: Any = functools.reduce(np.logical_or, masks) if masks else None
-    if mask is not None and program.has_rows:  # every function along an axis leaves out −inf
+    if mask is not None and program.has_rows:  # only those that leave out −inf get here
         ready[0] = np.where(mask, np.array(-np.inf, ready[0].dtype), ready[0])
     if isinstance(ready[0], float) and lead is not None and lead.itemsize < 4:
         # The number takes the arrays' dtype only in the result, as half precision may not hold it.

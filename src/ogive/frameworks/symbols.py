@@ -15,7 +15,11 @@ def call(family: Family, variant: Hashable, values: Sequence[Operand]) -> list[N
 
 
 def asarray(value: Node) -> Node:
-    raise TraceError("a formula works on one number at a time, so it has no axis to work along")
+    raise TraceError("a symbol has no axes to split. Pass the parts as separate arguments")
+
+
+def promote(x: Node, other: Node) -> Node:
+    return x
 
 
 def is_concrete(value: Node) -> bool:

@@ -17,18 +17,11 @@ from ogive.graph.node import (
     flag,
     is_const,
     make,
-    number,
     select,
 )
 from ogive.graph.pieces import Pieces, U, moves
+from ogive.graph.primitives import PRIMITIVES, Growth
 from ogive.graph.walk import ordered
-
-_RANGES = {
-    **dict.fromkeys(["sigmoid", "ndtr", "bell", "scaled_tail"], (0, 1)),
-    **dict.fromkeys(["tanh", "erf", "sin", "cos"], (-1, 1)),
-    "atan": (-2, 2),
-    "erfc": (0, 2),
-}
 
 
 class Interval(NamedTuple):
@@ -56,7 +49,7 @@ def intervals(pieces: Pieces, low: Node = -INF, high: Node = INF) -> dict[Node, 
         if node is U:
             found[node] = Interval(low, high)
         elif node in pieces.switches:
-            found[node] = Interval(*(number(end > 0) for end in args[0]))
+            found[node] = Interval(*(pieces.side_at(node, end) for end in args[0]))
         elif not args:
             found[node] = Interval(node, node)
         elif pieces.is_absolute_value(node):
@@ -71,8 +64,12 @@ def intervals(pieces: Pieces, low: Node = -INF, high: Node = INF) -> dict[Node, 
 def growing_exponentials(pieces: Pieces) -> list[Node]:
     """Those whose exponent changes along the line, unless they are sure to stay below 1."""
     bounds = intervals(pieces)
-    powers = (node for node in pieces.nodes if node.op in ("exp", "expm1", "pow"))
-    return [n for n in powers if moves(n.args[-1]) and (bounds[n].high <= 1) is not flag(True)]
+    powers = (
+        node for node in pieces.nodes if node.op == "pow" or _growth(node) is Growth.EXPONENTIAL
+    )
+    return [
+        n for n in powers if pieces.varies(n.args[-1]) and (bounds[n].high <= 1) is not flag(True)
+    ]
 
 
 def _condition(node: Node, *args: Interval) -> Interval:
@@ -108,15 +105,6 @@ def _number(node: Node, *args: Interval) -> Interval:
             return Interval(
                 *(select(a.low, yes, select(a.high, both(yes, no), no)) for yes, no, both in ends)
             )
-        case "exp" | "expm1":
-            return Interval(ZERO if node.op == "exp" else -ONE, _exp(a.high))
-        case "softplus":
-            return Interval(ZERO, ops.maximum(a.high, 0) + 1)
-        case "sqrt":
-            return Interval(ops.sqrt(ops.maximum(a.low, 0)), ops.sqrt(a.high))
-        case "log" | "log1p":  # ln t is between 1 − 1/t and t
-            least = ops.maximum(a.low + (node.op == "log1p"), 0)
-            return Interval(1 - 1 / least, a.high)
         case "pow":
             powers = [make("pow", base, power) for base in _absolute(a) for power in b]
             most = functools.reduce(ops.maximum, dict.fromkeys(powers))
@@ -125,7 +113,26 @@ def _number(node: Node, *args: Interval) -> Interval:
             coefficients, *ends = node.payload
             most = const(sum(abs(c) * max(map(abs, ends)) ** n for n, c in enumerate(coefficients)))
             return Interval(-most, most)
-    return Interval(*map(number, _RANGES.get(node.op, (-INF, INF))))
+    return _primitive(node.op, a) if node.op in PRIMITIVES else Interval(-INF, INF)
+
+
+def _primitive(op: str, a: Interval) -> Interval:
+    record = PRIMITIVES[op]
+    least, most = map(const, record.values)
+    match record.growth:
+        case Growth.EXPONENTIAL:
+            most = _exp(a.high)
+        case Growth.LINEAR:
+            least, most = least if least is ZERO else a.low - 1, ops.maximum(a.high, least) + 1
+        case Growth.SQUARE_ROOT:
+            least, most = ops.sqrt(ops.maximum(a.low, 0)), ops.sqrt(a.high)
+        case Growth.LOGARITHMIC:  # ln t is between 1 − 1/t and t
+            least, most = 1 - 1 / ops.maximum(a.low - record.defined_from, 0), a.high
+    return Interval(least, most)
+
+
+def _growth(node: Node) -> Growth | None:
+    return PRIMITIVES[node.op].growth if node.op in PRIMITIVES else None
 
 
 def _exp(x: Node) -> Node:
@@ -180,14 +187,14 @@ def _log_size(node: Node, *args: Node) -> Node:
             return a - b
         case "select":
             return select(node.args[0], a, b)
-        case "exp":
-            return unless_overflowed(node.args[0], a)
-        case "expm1":
-            return ops.maximum(unless_overflowed(node.args[0], a), 0)
         case "pow":
             return ops.damp(a, unless_overflowed(node.args[1], b))
-        case "sqrt":
+    match _growth(node):
+        case Growth.EXPONENTIAL:
+            floor = ops.log(abs(const(PRIMITIVES[node.op].values[0])))
+            return ops.maximum(unless_overflowed(node.args[0], a), floor)
+        case Growth.SQUARE_ROOT:
             return a / 2
-        case "log" | "log1p":
+        case Growth.LOGARITHMIC:
             return ops.log(abs(a))
-    return ZERO if node.op in _RANGES else b
+    return ZERO if _growth(node) is Growth.BOUNDED else b

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
@@ -22,28 +21,8 @@ from ogive.graph.node import (
     select,
     var,
 )
+from ogive.graph.primitives import PRIMITIVES
 from ogive.graph.walk import Definition, ordered, rewrite, substitute_all, varying_nodes
-
-_TWO_OVER_ROOT_PI = 2 / math.sqrt(math.pi)
-
-# f′ from x and y = f(x). No rule takes a difference of rounded outputs, as σ(1 − σ) would.
-SLOPES: dict[str, Callable[[Node, Node], Node]] = {
-    "exp": lambda x, y: y,
-    "expm1": lambda x, y: ops.exp(x),
-    "log": lambda x, y: select(x < 0, NAN, 1 / abs(x)),
-    "log1p": lambda x, y: select(x < -1, NAN, 1 / (1 + x)),
-    "sin": lambda x, y: ops.cos(x),
-    "cos": lambda x, y: -ops.sin(x),
-    "tanh": lambda x, y: 4 * ops.bell(2 * x),
-    "atan": lambda x, y: 1 / (1 + x * x),
-    "erf": lambda x, y: _TWO_OVER_ROOT_PI * ops.exp(-(x * x)),
-    "erfc": lambda x, y: -_TWO_OVER_ROOT_PI * ops.exp(-(x * x)),
-    "ndtr": lambda x, y: ops.normal_density(x),
-    "sigmoid": lambda x, y: ops.bell(x),
-    "softplus": lambda x, y: ops.sigmoid(x),
-    "bell": lambda x, y: -y * ops.tanh(0.5 * x),
-    "scaled_tail": lambda x, y: x * y - ops.NORMAL_PEAK,
-}
 
 _FEW_VARIABLES = 16  # for more, one sweep backward replaces a sweep forward for each
 _FEW_FORKS = 24
@@ -219,7 +198,14 @@ def _chain(tangent: Node | None, slope: Node) -> Node | None:
     """The chain rule. In a tail the inner slope may overflow while the outer one vanishes."""
     if is_const(slope, 0):
         return None
-    return _scaled(tangent, lambda t: ops.damp(t, slope) if 0 in t.free else t * slope)
+    return _scaled(tangent, lambda t: ops.damp(t, slope) if _may_overflow(t) else t * slope)
+
+
+def _may_overflow(slope: Node) -> bool:
+    """Not a parameter as it is, nor what is inside an integral, which stays in range."""
+    if slope.op == "precise" or any(isinstance(name, str) for name in slope.free):
+        return False
+    return 0 in slope.free or slope.op not in ("var", "const")
 
 
 def _negated(tangent: Node | None) -> Node | None:
@@ -241,8 +227,6 @@ def _tangent(node: Node, given: list[Node | None]) -> Node | None:
             return total([_weighted(da, b), _scaled(db, lambda t: ops.damp(a, t))])
         case "div":
             return _scaled(total([da, _negated(_chain(db, node))]), lambda t: t / b)
-        case "sqrt":
-            return _scaled(da, lambda t: t / (2 * node))
         case "abs":
             return _scaled(da, lambda t: select(a > 0, t, select(a < 0, -t, 0)))
         case "pow":
@@ -270,7 +254,7 @@ def _tangent(node: Node, given: list[Node | None]) -> Node | None:
         case "call":
             moving = {i: t for i, t in enumerate(given) if t is not None}
             return total(map(_chain, moving.values(), _partials_of_call(node, list(moving))))
-    return _chain(da, SLOPES[node.op](a, node))
+    return _chain(da, PRIMITIVES[node.op].slope(a, node))
 
 
 def _partials_of_call(call: Node, places: Sequence[int]) -> list[Node]:

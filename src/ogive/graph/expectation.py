@@ -50,7 +50,7 @@ class Measure:
 
     @property
     def node(self) -> Node:
-        parts = self.pieces.function, *self.pieces.switches.values()
+        parts = self.pieces.function, *self.pieces.given.values()
         return make("measure", self.bias, self.scale, self.centre, *parts)
 
     @functools.cached_property

@@ -8,7 +8,6 @@ to watch arguments: each is a `Feature`.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from enum import Enum, auto
 from typing import NamedTuple
 
 from ogive.graph import ops
@@ -16,21 +15,10 @@ from ogive.graph.bounds import growing_exponentials, intervals
 from ogive.graph.derivatives import derivative
 from ogive.graph.node import INF, ONE, ZERO, Node, flag
 from ogive.graph.pieces import Form, Pieces, U, moves
+from ogive.graph.primitives import PRIMITIVES, Kind
 
-_BENDS = frozenset(
-    {"exp", "expm1", "tanh", "atan", "erf", "erfc", "ndtr", "sigmoid", "softplus", "bell"}
-)
 _HIGH_DEGREE = 32
 _MOST_CHANGE = 1.5
-
-
-class Kind(Enum):
-    BEND = auto()  # the operation changes character while its argument is within about 1 of 0
-    POLE = auto()  # it is infinite where its argument is 0
-    ROOT = auto()  # it is finite there, but its slope is not
-    WAVE = auto()  # its argument is an angle
-    SWITCH = auto()  # the function changes branch where the argument is 0
-    POWER = auto()  # a product of so many factors that more could make a peak of it
 
 
 class Feature(NamedTuple):
@@ -73,9 +61,13 @@ def features(pieces: Pieces) -> list[Feature]:
     for node, kind, argument in _arguments(pieces):
         if moves(argument) and pieces.used[node] is not flag(False):
             used[kind, argument] = used.get((kind, argument), flag(False)) | pieces.used[node]
-    more = Pieces(pieces.function, [*pieces.switches.values()], [each for _, each in used])
+    more = Pieces(pieces.function, [*pieces.given.values()], [each for _, each in used])
     left, right = intervals(more, -INF, ZERO), intervals(more, ZERO, INF)
-    astray = {g: (g > 0) != (side > 0) for side, g in pieces.switches.items()}
+    astray = {
+        distance: pieces.side_at(side, g) != side
+        for side, g in pieces.switches.items()
+        for distance in _distances(pieces, side)
+    }
     return [
         Feature(
             kind,
@@ -96,25 +88,29 @@ def may_diverge(pieces: Pieces) -> bool:
     )
 
 
+def _distances(pieces: Pieces, side: Node) -> list[Node]:
+    """What passes through 0 where a switch changes side."""
+    switch = pieces.switches[side]
+    return [switch - edge for edge in pieces.edges(side)] if side in pieces.steps else [switch]
+
+
 def _arguments(pieces: Pieces) -> Iterator[tuple[Node, Kind, Node]]:
     degrees: dict[Node, int] = {}
     for node in pieces.nodes:
         degrees[node] = int(moves(node))
         if node in pieces.switches:
-            yield node, Kind.SWITCH, pieces.switches[node]
+            yield from ((node, Kind.SWITCH, distance) for distance in _distances(pieces, node))
         if not moves(node) or not node.args:
             continue
         first, last = node.args[0], node.args[-1]
-        if node.op in _BENDS:
-            yield node, Kind.BEND, first
-        elif node.op in ("sin", "cos"):
-            yield node, Kind.WAVE, first
-        elif node.op in ("log", "log1p") or (node.op == "div" and moves(last)):
-            yield node, Kind.POLE, 1 + last if node.op == "log1p" else last
-        elif node.op in ("sqrt", "pow"):
-            is_known = node.op == "sqrt" or last.op == "const"
+        if record := PRIMITIVES.get(node.op):
+            edge = record.defined_from if record.kind in (Kind.POLE, Kind.ROOT) else 0
+            yield node, record.kind, first - edge
+        elif node.op == "div" and moves(last):
+            yield node, Kind.POLE, last
+        elif node.op == "pow":
             yield node, Kind.POLE if (last < 0) is flag(True) else Kind.ROOT, first
-            if node.op == "pow" and (not is_known or abs(last.payload) > _HIGH_DEGREE):
+            if last.op != "const" or abs(last.payload) > _HIGH_DEGREE:
                 yield node, Kind.BEND, ops.damp(ops.log(abs(first)), last)
         else:
             parts = [degrees[arg] for arg in node.args]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 from ogive.graph.calls import inline_calls
 from ogive.graph.expectation import value_alone
 from ogive.graph.node import NAN, ONE, ZERO, Node, flag, make
 from ogive.graph.pieces import Pieces, fill, line, moves
+from ogive.graph.primitives import PRIMITIVES
 from ogive.graph.walk import ordered
 
 _MAX_CASES = 1024
@@ -14,11 +17,13 @@ _MAX_CASES = 1024
 def linear_kinks(root: Node) -> list[Node]:
     """The values of U at which a comparison that is linear in U changes, in any branch."""
     pieces = Pieces.split(value_alone(root))
-    cases = dict.fromkeys(pieces.switches.values())
+    cases = dict.fromkeys(g for side, g in pieces.switches.items() if side not in pieces.steps)
     pending, kinks = list(cases), []
     while pending:
         switch = pending.pop()
         inner = next((each for each in pieces.switches if each.free <= switch.free), None)
+        if inner in pieces.steps:
+            continue
         if moves(switch) and inner is not None:
             both = (fill([switch], {inner: value})[0] for value in (ZERO, ONE))
             new = [case for case in dict.fromkeys(both) if case not in cases]
@@ -47,8 +52,9 @@ def undefined(root: Node) -> Node:
         bad[node] = flag(node is NAN)
         for arg in () if node.op == "expect" else node.args:
             bad[node] |= bad[arg]
-        if node.op in ("sqrt", "log", "log1p") and not node.args[0].is_never_negative:
-            bad[node] |= node.args[0] < (-1 if node.op == "log1p" else 0)
+        if node.op in PRIMITIVES and not node.args[0].is_never_negative:
+            least = PRIMITIVES[node.op].defined_from
+            bad[node] |= flag(least > -math.inf) & (node.args[0] < least)
         elif node.op == "pow":
             base, exponent = node.args
             bad[node] |= (base < 0) & (make("round", exponent) != exponent)

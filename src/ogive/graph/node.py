@@ -25,6 +25,7 @@ Operand: TypeAlias = "Node | float"
 
 CONDITIONS = frozenset({"flag", "lt", "le", "eq", "and", "or", "not"})
 FORKS = frozenset({"select", "strict"})  # the value is that of an argument after the first
+NEVER_NEGATIVE = {"abs"}  # and the primitives whose records say so
 REDUCTIONS = frozenset({"row_sum", "row_max"})
 
 # The tracer's answer to `if symbol:`.
@@ -108,6 +109,31 @@ class Node:
     def __rpow__(self, base: Operand) -> Node:
         return _power(number(base), number(self))
 
+    def __floordiv__(self, other: Operand) -> Node:
+        return _divmod(number(self), number(other))[0]
+
+    def __rfloordiv__(self, other: Operand) -> Node:
+        return _divmod(number(other), number(self))[0]
+
+    def __mod__(self, other: Operand) -> Node:
+        return _divmod(number(self), number(other))[1]
+
+    def __rmod__(self, other: Operand) -> Node:
+        return _divmod(number(other), number(self))[1]
+
+    def __divmod__(self, other: Operand) -> tuple[Node, Node]:
+        return _divmod(number(self), number(other))
+
+    def __floor__(self) -> Node:
+        return apply("floor", self)
+
+    def __ceil__(self) -> Node:
+        return -apply("floor", -self)
+
+    def __round__(self, digits: int | None = None) -> Node:
+        unit = 10.0 ** (digits or 0)
+        return apply("round", self * unit) / unit
+
     def __and__(self, other: Operand) -> Node:
         return make("and", condition(self), condition(other))
 
@@ -186,7 +212,7 @@ def _is_never_negative(op: str, args: tuple[Node, ...], payload: Any) -> bool:
         return all(arg.is_never_negative for arg in args)
     if op == "const":
         return bool(payload >= 0)
-    return op in ("abs", "exp", "sqrt", "sigmoid", "softplus", "ndtr")
+    return op in NEVER_NEGATIVE
 
 
 def apply(op: str, *args: Operand, payload: Any = None) -> Node:
@@ -259,9 +285,22 @@ def _power(base: Node, exponent: Node) -> Node:
     return half * half * base if n % 2 else half * half
 
 
+def _divmod(a: Node, b: Node) -> tuple[Node, Node]:
+    """As Python's. Where a / b rounds to a whole number, only the exact remainder can tell."""
+    ratio, rest = a / b, make("stop", make("fmod", a, b))
+    wraps = (rest != 0) & ((rest < 0) != (b < 0))
+    exact = select(abs(ratio) < INF, make("round", (a - rest) / b) - wraps, make("floor", ratio))
+    exact_rest = make("stop", select(wraps, rest + b, rest)) + make("vanish", a - exact * b)
+    usual = make("floor", ratio)
+    return (
+        make("select", ratio == usual, exact, usual, payload="rare"),
+        make("select", ratio == usual, exact_rest, a - usual * b, payload="rare"),
+    )
+
+
 _FOLD: dict[str, Callable[..., Any]] = {
     name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "lt", "le", "eq")
-} | {"div": np.divide, "sqrt": np.sqrt}
+} | {"div": np.divide, "sqrt": np.sqrt, "floor": np.floor, "round": np.rint, "fmod": np.fmod}
 
 
 def _simplify(op: str, args: tuple[Node, ...]) -> Node | None:

@@ -6,48 +6,40 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from ogive.graph.node import INF, NAN, ONE, Node, Operand, apply, hole, make, number, select
+from ogive.graph.primitives import (  # noqa: F401
+    NORMAL_PEAK,
+    atan,
+    bell,
+    cos,
+    erf,
+    erfc,
+    exp,
+    expm1,
+    floor,
+    log,
+    log1p,
+    ndtr,
+    normal_density,
+    round,
+    scaled_tail,
+    sigmoid,
+    sin,
+    softplus,
+    sqrt,
+    tanh,
+    unary,
+)
 
-
-def _unary(op: str, doc: str) -> Callable[[Operand], Node]:
-    def function(x: Operand) -> Node:
-        return apply(op, x)
-
-    function.__name__ = function.__qualname__ = op
-    function.__doc__ = doc
-    return function
-
-
-exp = _unary("exp", "e^x.")
-expm1 = _unary("expm1", "e^x − 1, accurate near 0.")
-log = _unary("log", "The natural logarithm.")
-log1p = _unary("log1p", "ln(1 + x), accurate near 0.")
-sqrt = _unary("sqrt", "The square root.")
-sin = _unary("sin", "The sine.")
-cos = _unary("cos", "The cosine.")
-tanh = _unary("tanh", "The hyperbolic tangent.")
-atan = _unary("atan", "The inverse tangent.")
-erf = _unary("erf", "The error function.")
-erfc = _unary("erfc", "1 − erf(x), accurate for large x.")
-ndtr = _unary("ndtr", "Φ(x), the standard normal distribution function.")
-sigmoid = _unary("sigmoid", "σ(x) = 1 / (1 + e^−x).")
-softplus = _unary("softplus", "ln(1 + e^x).")
-bell = _unary("bell", "σ(x) σ(−x), the slope of the sigmoid.")
-scaled_tail = _unary("scaled_tail", "Φ(−x) exp(x²/2) for x ≥ 0.")
-stop_gradient = _unary("stop", "x, with derivative 0.")
-vanish = _unary("vanish", "0, with the derivative of x.")
-precise = _unary(
+stop_gradient = unary("stop", "x, with derivative 0.")
+vanish = unary("vanish", "0, with the derivative of x.")
+precise = unary(
     "precise",
     "x, computed in float64 before the main pass, once for each value of the parameters in it.",
 )
-row_sum = _unary("row_sum", "The sum along the row.")
-row_max = _unary("row_max", "The maximum along the row, with derivative 0.")
+row_sum = unary("row_sum", "The sum along the row.")
+row_max = unary("row_max", "The maximum along the row, with derivative 0.")
 
 POSITION = make("position")  # an element's index in its row
-NORMAL_PEAK = 0.3989422804014327  # 1 / √(2π)
-
-
-def normal_density(x: Node) -> Node:
-    return NORMAL_PEAK * exp(-0.5 * (x * x))
 
 
 def maximum(a: Operand, b: Operand) -> Node:

@@ -7,14 +7,12 @@ from collections.abc import Mapping, Sequence
 from enum import IntEnum
 
 from ogive.graph.derivatives import derivative
-from ogive.graph.node import ZERO, Node, flag, hole, is_rare, number, select
+from ogive.graph.node import INF, ZERO, Node, flag, hole, is_rare, make, number, select
+from ogive.graph.primitives import PRIMITIVES, Kind
 from ogive.graph.walk import frontier, ordered, rewrite
 
 U = hole("u")  # the variable
 MAX_SWITCHES = 64
-_INCREASING = frozenset(
-    {"exp", "expm1", "log", "log1p", "sqrt", "tanh", "atan", "erf", "ndtr", "sigmoid", "softplus"}
-)
 
 
 class Form(IntEnum):
@@ -27,7 +25,7 @@ class Form(IntEnum):
 
 
 def side(index: int) -> Node:
-    """1 where the switch with this index is positive, else 0."""
+    """1 where the switch with this index is positive, else 0; or the whole number it rounds to."""
     return hole(f"side {index}")
 
 
@@ -45,36 +43,52 @@ def fill(roots: Sequence[Node], values: Mapping[Node, Node]) -> list[Node]:
 class Pieces:
     """`function` has `side(j) > 0` for each comparison. A switch may use the sides before it.
 
+    A switch that is given as floor(g) or round(g) has a side for each whole number.
     `others` are further graphs of the same sides, to be analysed with them.
     """
 
     def __init__(self, function: Node, switches: Sequence[Node], others: Sequence[Node] = ()):
         self.function, self._others = function, others
-        self.switches = {side(j): switch for j, switch in enumerate(switches)}
+        self.given = {side(j): switch for j, switch in enumerate(switches)}
+        self.steps = {each: g.op for each, g in self.given.items() if _has_steps(g)}
+        self.switches = {each: g.args[0] if _has_steps(g) else g for each, g in self.given.items()}
         self._holes = U.free.union(*(each.free for each in self.switches))
 
     @classmethod
     def split(cls, root: Node) -> Pieces:
         sides: dict[Node, Node] = {}
 
-        def positive(switch: Node) -> Node:
-            test = sides.setdefault(switch, side(len(sides))) > 0
+        def side_of(switch: Node) -> Node:
+            sides.setdefault(switch, side(len(sides)))
             if len(sides) > MAX_SWITCHES:
                 raise ValueError(
                     f"the formula compares x in more than {MAX_SWITCHES} ways, which is the "
                     "limit for kinks and moments. Use fewer comparisons."
                 )
-            return test
+            return sides[switch]
 
         def rule(node: Node) -> Node:
+            if _has_steps(node):
+                return side_of(node)
             if node.op not in ("lt", "le", "abs") or not moves(node):
                 return node
             a, b = node.args[0], node.args[-1]
             if node.op == "abs":
-                return select(positive(a), a, -a)
-            return positive(b - a) if node.op == "lt" else ~positive(a - b)
+                return select(side_of(a) > 0, a, -a)
+            return side_of(b - a) > 0 if node.op == "lt" else ~(side_of(a - b) > 0)
 
         return cls(rewrite([root], rule)[0], list(sides))
+
+    def side_at(self, side: Node, value: Node) -> Node:
+        """The side that a switch is on when it has this value."""
+        return make(self.steps[side], value) if side in self.steps else number(value > 0)
+
+    def edges(self, side: Node) -> tuple[Node, Node]:
+        """The values of a switch between which it stays on its present side."""
+        if side in self.steps:
+            low = side - (0.5 if self.steps[side] == "round" else 0)
+            return low, low + 1
+        return select(side > 0, 0, -INF), select(side > 0, INF, 0)
 
     def varies(self, node: Node) -> bool:
         """Whether a node changes along the line, inside the pieces or between them."""
@@ -116,16 +130,20 @@ class Pieces:
     @functools.cached_property
     def whole(self) -> Node:
         """The function of U alone."""
+        return self.joined([self.function])[0]
+
+    def joined(self, roots: Sequence[Node]) -> list[Node]:
+        """The graphs with comparisons again in place of the sides."""
         new: dict[Node, Node] = {}
         for each, switch in self.switches.items():
-            new[each] = number(fill([switch], new)[0] > 0)
-        return fill([self.function], new)[0]
+            new[each] = self.side_at(each, fill([switch], new)[0])
+        return fill(roots, new)
 
     def is_absolute_value(self, node: Node) -> bool:
         if node.op != "select" or node.args[0].op != "lt":
             return False
         test, yes, no = node.args
-        return self.switches.get(test.args[1]) is yes and no is -yes
+        return self.given.get(test.args[1]) is yes and no is -yes
 
     def sides_with_jumps(self, root: Node) -> set[Node]:
         """Those that `root` uses for more than an absolute value, or that other switches use."""
@@ -149,6 +167,10 @@ def line(affine: Node, at: Node = ZERO) -> tuple[Node, Node]:
     return value, slope
 
 
+def _has_steps(node: Node) -> bool:
+    return node.op in PRIMITIVES and PRIMITIVES[node.op].kind is Kind.STEPS and moves(node)
+
+
 def _form(node: Node, args: Sequence[Form]) -> Form:
     if node is U:
         return Form.AFFINE
@@ -159,4 +181,5 @@ def _form(node: Node, args: Sequence[Form]) -> Form:
         return most
     if (node.op == "div" and not args[1]) or (node.op == "select" and not args[0]):
         return most
-    return max(most, Form.MONOTONE) if node.op in _INCREASING else Form.ANY
+    is_monotone = node.op in PRIMITIVES and PRIMITIVES[node.op].is_monotone
+    return max(most, Form.MONOTONE) if is_monotone else Form.ANY

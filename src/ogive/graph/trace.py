@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from ogive.graph.calls import inline_calls
 from ogive.graph.limits import MAX_NODES, one_job, too_large
 from ogive.graph.node import (
     Node,
-    Operand,
     TraceError,
     decide,
     is_asked_by_formula,
@@ -25,11 +26,19 @@ MAX_PATHS = 256
 MAX_DECISIONS = 64
 
 
-def trace(run: Callable[[], Operand], name: str) -> Node:
-    """The graph of what `run` returns, with each `if` on a symbol joined by a select."""
+class Traced(NamedTuple):
+    nodes: tuple[Node, ...]
+    length: int | None  # of the tuple that was returned, if it was one
+
+    def as_returned(self, results: Sequence[Any]) -> Any:
+        return results[0] if self.length is None else tuple(results)
+
+
+def trace(run: Callable[[], Any], name: str) -> Traced:
+    """The graphs of what `run` returns, with each `if` on a symbol joined by a select."""
     paths = 0
 
-    def explore(settled: dict[Node, bool]) -> Node:
+    def explore(settled: dict[Node, bool]) -> Traced:
         nonlocal paths
         paths += 1
         if paths > MAX_PATHS:
@@ -42,16 +51,19 @@ def trace(run: Callable[[], Operand], name: str) -> Node:
         # Every new test was answered "yes". Go back through them and add the other side.
         while len(taken) > len(settled):
             test, _ = taken.popitem()
-            result = select(test, result, explore(taken | {test: False}))
+            result = _joined(test, result, explore(taken | {test: False}))
         return result
 
     try:
         with one_job():
-            graph = explore({})
+            traced = explore({})
             # The first count is quick, but takes no account of what calls share.
-            if size([graph]) > MAX_NODES and (count := size(inline_calls([graph]))) > MAX_NODES:
+            if (
+                size(traced.nodes) > MAX_NODES
+                and (count := size(inline_calls(traced.nodes))) > MAX_NODES
+            ):
                 raise too_large(f"it has {count:,} operations, and the limit is {MAX_NODES:,}")
-        return graph
+        return traced
     except TraceError as error:
         raise TraceError(f"cannot trace {name}: {str(error).rstrip('.')}.") from error
     except Exception as error:
@@ -95,7 +107,13 @@ def _checked_hash(symbol: Node) -> int:
 no_lookups = _NoLookups()
 
 
-def _run_path(run: Callable[[], Operand], taken: dict[Node, bool]) -> Node:
+def _joined(test: Node, yes: Traced, no: Traced) -> Traced:
+    if yes.length != no.length:
+        raise TraceError("its branches return different numbers of results. Return as many on each")
+    return Traced(tuple(map(functools.partial(select, test), yes.nodes, no.nodes)), yes.length)
+
+
+def _run_path(run: Callable[[], Any], taken: dict[Node, bool]) -> Traced:
     asked = 0
 
     def answer(test: Node) -> bool:
@@ -121,6 +139,10 @@ def _run_path(run: Callable[[], Operand], taken: dict[Node, bool]) -> Node:
         refusals.reset(tokens[1])
     if caught:  # the path that it took then says nothing about what it does with numbers
         raise caught[0]
-    if result is None or isinstance(result, tuple | list):
-        raise TraceError(f"a branch returns {result!r}. Return one number on every path")
-    return number(result)
+    is_tuple = type(result) is not Node and isinstance(result, tuple | list)
+    results = result if is_tuple else [result]
+    if not results or any(each is None or type(each) in (tuple, list) for each in results):
+        raise TraceError(
+            f"a branch returns {result!r}. Return a number, or a tuple of numbers, on every path"
+        )
+    return Traced(tuple(map(number, results)), len(results) if is_tuple else None)

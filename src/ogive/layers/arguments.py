@@ -67,7 +67,7 @@ def integer(name: str, value: Any, *, at_least: int | None = None) -> int:
 def formula(f: Formula | str, keywords: Collection[str], given: Collection[str]) -> Formula:
     """The formula behind `f`, checked against the layer's keywords and the parameters given."""
     found = get(f)
-    if not isinstance(found, Formula):
+    if not found.is_unary:
         raise ValueError(
             f"This layer needs an elementwise formula, and {f!r} works along an axis. "
             "Call it as a function, or use the Gated, Maxout or KSparse layer."

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 import ogive
-from ogive.formulas import Formula
+from ogive.formulas import Formula, activation
 from ogive.layers import arguments
 from ogive.statistics.tailor import tailor
 
@@ -35,6 +35,11 @@ def checked_share(share: float) -> float:
     return float(share)
 
 
+@activation
+def _weighted_sum(x: Any, branch: Any, kept: Any = 1.0, added: Any = 1.0) -> Any:
+    return kept * x + added * branch
+
+
 def residual(x: Any, branch_output: Any, share: float) -> Any:
     """The sum of two uncorrelated signals of unit variance, weighted to have unit variance."""
     if branch_output.shape != x.shape:
@@ -42,7 +47,7 @@ def residual(x: Any, branch_output: Any, share: float) -> Any:
             f"The branch turned shape {tuple(x.shape)} into {tuple(branch_output.shape)}, so the "
             "two cannot be added. Change the width or the resolution outside the Residual."
         )
-    return math.sqrt(1 - share) * x + math.sqrt(share) * branch_output
+    return _weighted_sum(x, branch_output, kept=math.sqrt(1 - share), added=math.sqrt(share))
 
 
 class Stack(NamedTuple):

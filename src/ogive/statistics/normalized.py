@@ -55,11 +55,12 @@ class _Normalized(Formula[...]):
             doc=f"({f.name}(scale · x + bias) − mean) / max(std, {min_std}).",
         )
 
-    def __call__(self, /, x: Real, *args: Real, **params: Real) -> Real:
-        return super().__call__(x, **self._checked(self._by_name(args, params)))
+    def __call__(self, /, *args: Real, **params: Real) -> Real:
+        x, params = self.bound(args, params)
+        return self.apply(x, self._checked(params))
 
-    def per_channel(self, x: Real, params: Mapping[str, Real], after: int) -> Real:
-        return super().per_channel(x, self._checked(params), after)
+    def per_channel(self, x: Real, others: Mapping[str, Real], after: int) -> Real:
+        return super().per_channel(x, self._checked(others), after)
 
     def _checked(self, params: Mapping[str, Real]) -> Mapping[str, Real]:
         f = self._recipe[0]

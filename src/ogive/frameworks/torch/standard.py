@@ -15,7 +15,7 @@ from torch.nn import functional
 from ogive.frameworks.views import View, Views
 from ogive.graph import ops
 from ogive.graph.node import Node, const, make, select, var
-from ogive.graph.program import ROW, Family, Program, program
+from ogive.graph.program import ROW, Program, program
 from ogive.graph.walk import ordered, rewrite
 
 
@@ -114,9 +114,13 @@ def along_axis(original: Program, values: Sequence[Tensor], axis: int) -> list[T
 
 
 def is_row_function(original: Program, name: str) -> bool:
+    from ogive.catalogue import get
+
     if not original.has_rows or original.inputs > (1 if name == "maxout" else 2):
         return False
-    return original is Family.find(f"rows:{name}").program((original.inputs, original.row_depth))
+    variant, depth = ("where",)[: original.inputs - 1], original.row_depth
+    choices = [(), (1,)][: original.inputs]  # a mask may have one value along the row
+    return any(original is get(name)._along.program((variant, depth, each)) for each in choices)
 
 
 def on_views(

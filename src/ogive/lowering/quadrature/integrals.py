@@ -10,11 +10,12 @@ from typing import NamedTuple
 from ogive.graph import ops
 from ogive.graph.expectation import TYPICAL_POINTS, Expectation, Z
 from ogive.graph.features import Feature
-from ogive.graph.node import ZERO, Node, Operand, flag, is_rare, number
+from ogive.graph.node import ZERO, Node, Operand, flag, is_rare, number, select
 from ogive.graph.pieces import U, fill
 from ogive.graph.walk import ordered
-from ogive.lowering.quadrature.tails import tail
+from ogive.lowering.quadrature.tails import FAR, NEAR, Tail, tail
 
+_NEAR_WEIGHT = 1e-10  # of what lies beyond NEAR, with room for growth
 _SMALL_STD = 1e-3  # below it the tolerance is absolute
 
 Sides = Mapping[Node, Node]
@@ -50,8 +51,8 @@ class Integrals:
         self.integrands = [self._integrand(each) for each in expectations]
         low, _, high = (self.at([self.pieces.whole], z)[0] for z in TYPICAL_POINTS)
         self.spread = (abs(low) + abs(high)) / 2
-        negligible = rule.tolerance * sized(self.spread) ** 2 + (1e-16 * measure.centre) ** 2
-        self.tails = [tail(measure, direction, negligible) for direction in (-1, 1)]
+        negligible = self.allowance(self.spread) * (self.spread + self.allowance(self.spread))
+        self.tails = [self._tail(direction, negligible) for direction in (-1, 1)]
         # Some hundreds of roundings of U, as a distance along z.
         self.resolution = 2.0**-47 * (8 + ops.minimum(abs(measure.bias) / measure.scale, 2.0**40))
 
@@ -78,6 +79,17 @@ class Integrals:
         moves the points at which the value is computed."""
         own = 10 * self.allowance(std) * sized(std) ** (integrand.power - 1)
         return own + self.rule.tolerance / 10 * size
+
+    def _tail(self, direction: int, negligible: Node) -> Tail:
+        """The function's, unless a derivative has weight further out than it does."""
+        own = tail(self.measure, direction, negligible)
+        slopes = [each for each in self.integrands if each.has_slopes]
+        values = self.at(self.pieces.joined([each.usual for each in slopes]), direction * NEAR)
+        is_heavy = any_of(
+            abs(value) * _NEAR_WEIGHT > self.allowance_with_slopes(each, self.spread, ZERO)
+            for each, value in zip(slopes, values, strict=True)
+        )
+        return own._replace(end=select(is_heavy, FAR, own.end))
 
     def _integrand(self, expectation: Expectation) -> Integrand:
         whole = expectation.integrand

@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from ogive.graph import ops
 from ogive.graph.derivatives import derivative
-from ogive.graph.features import Feature, Kind
+from ogive.graph.features import Feature
 from ogive.graph.node import INF, NAN, ZERO, Node, Operand, const, flag, select
 from ogive.graph.pieces import Form, U, moves
+from ogive.graph.primitives import Kind
 from ogive.lowering.quadrature.integrals import Integrals, Integrand, Sides, any_of, sized
 from ogive.lowering.quadrature.panels import Tables, tables
 from ogive.lowering.quadrature.switches import Switches
+from ogive.lowering.quadrature.tails import FAR
 
 _FIRST_STEP = 3.2
 _TAIL_STRETCH = 1.66  # with these, a mild function takes four panels
@@ -44,11 +46,11 @@ class _Panel(NamedTuple):
         (samples,) = self.integrals.at([node], self._z, self.sides)
         weights, weighted = self._tables, ops.normal_density(self._z) * samples
         # Between switches that coincide, a panel is empty and its sides may be impossible.
-        value, excess = (
+        value, even, odd = (
             ops.damp(ops.row_sum(each * weighted), self.width)
-            for each in (weights.kronrod, weights.excess)
+            for each in (weights.kronrod, weights.excess, weights.odd_excess)
         )
-        return value, abs(excess)
+        return value, abs(even) + abs(odd)
 
     def may_hide(self, feature: Feature) -> Node:
         gaps = self.width * self._tables.gaps
@@ -84,7 +86,9 @@ class March:
         state = _State(*values[: len(_State._fields)])
         complete = (state.left >= self.end) & ~any_of(each.is_heavy for each in integrals.tails)
         if not self.is_fixed:
-            complete &= state.doubt <= integrals.rule.doubt * sized(ops.sqrt(state.square)) ** 2
+            std = ops.sqrt(state.square)
+            allowed = integrals.rule.doubt * sized(std)
+            complete &= state.doubt <= allowed * (std + allowed)
         return [select(complete, total, NAN) for total in values[-len(known) :]]
 
     def _step(self, *values: Node) -> list[Operand]:
@@ -122,6 +126,8 @@ class March:
             rough |= inexact
             lost = inexact & (is_sliver | self.is_fixed)
             lost |= (each.is_narrow | each.has_slopes) & steep & ~singular
+            if each.has_slopes:
+                lost |= (ops.maximum(-left, right) >= FAR) & (abs(gain) > allowed)
             if unsure is not ZERO:
                 lost |= unsure > allowed + 1e-6 * (abs(jump) + sized(std) ** each.power)
             new_totals.append(select(lost, NAN, total + gain + jump))

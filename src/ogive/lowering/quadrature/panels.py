@@ -35,6 +35,7 @@ class Tables(NamedTuple):
     points: Node
     kronrod: Node
     excess: Node  # the Kronrod weights less the Gauss weights
+    odd_excess: Node  # like those, but odd, so that the two are not both 0 by chance
     gaps: Node  # from each point to the further of its neighbours
 
 
@@ -52,5 +53,6 @@ def tables(parts: int) -> Tables:
         ops.table((n + (1 + p) / 2) / parts for n in range(parts) for p in points.tolist()),
         repeated(kronrod),
         repeated(kronrod - gauss),
+        repeated((kronrod - gauss) * points / 2),
         repeated(np.maximum([0, *steps], [*steps, 0])),
     )

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ogive.graph import ops
-from ogive.graph.features import Kind
-from ogive.graph.node import INF, ZERO, Node, Operand, const, make, number, select
+from ogive.graph.node import INF, ZERO, Node, Operand, const, make, select
 from ogive.graph.pieces import Form, fill, line, moves
+from ogive.graph.primitives import PRIMITIVES, Kind
 from ogive.graph.walk import rewrite
 from ogive.lowering.quadrature.integrals import Integrals, Sides, any_of
 from ogive.lowering.quadrature.panels import ROW_LENGTH
@@ -20,8 +20,8 @@ class Switches:
 
     def first_sides(self, z: Node) -> dict[Node, Node]:
         sides: dict[Node, Node] = {}
-        for each, switch in self.switches.items():
-            sides[each] = self._side_at(switch, z, sides)
+        for each in self.switches:
+            sides[each] = self._side_at(each, z, sides)
         return sides
 
     def likely_crossings(self) -> int:
@@ -38,10 +38,13 @@ class Switches:
         hit, curved = const(-1), {}
         for j, (each, switch) in enumerate(self.switches.items()):
             if not self.pieces.is_affine(switch):
-                curved[j] = (switch > 0) != (each > 0)
+                curved[j] = self.pieces.side_at(each, switch) != each
                 continue
-            (offset, rate), above = self._line(switch, sides), sides[each] > 0
-            crossing = select((above & (rate < 0)) | (~above & (rate > 0)), -offset / rate, INF)
+            (offset, rate), (low, high) = (
+                self._line(switch, sides),
+                fill(self.pieces.edges(each), sides),
+            )
+            crossing = select(rate == 0, INF, (select(rate > 0, high, low) - offset) / rate)
             hit = select(crossing <= right, j, hit)
             right = ops.maximum(left, ops.minimum(crossing, right))
         if not curved:
@@ -58,8 +61,10 @@ class Switches:
         new: dict[Node, Node] = {}
         for j, (each, switch) in enumerate(self.switches.items()):
             jumped = any_of(new[k] != sides[k] for k in new if k.free <= switch.free)
-            found = self._side_at(switch, z + self.integrals.resolution, new)
-            new[each] = select(hit == j, 1 - sides[each], select(jumped, found, sides[each]))
+            found = self._side_at(each, z + self.integrals.resolution, new)
+            new[each] = select(
+                hit == j, self._next_side(each, z, sides), select(jumped, found, sides[each])
+            )
         return new
 
     def jumps(self, z: Node, hit: Node, before: Sides, after: Sides) -> Iterator[tuple[Node, Node]]:
@@ -110,17 +115,28 @@ class Switches:
         offset, rate = fill(line(switch, measure.bias), sides)
         return offset, rate * measure.scale
 
-    def _side_at(self, switch: Node, z: Node, sides: Sides) -> Node:
+    def _side_at(self, side: Node, z: Node, sides: Sides) -> Node:
+        switch = self.switches[side]
         if not self.pieces.is_affine(switch):
-            return number(self.integrals.at([switch], z, sides)[0] > 0)
+            return self.pieces.side_at(side, self.integrals.at([switch], z, sides)[0])
         offset, rate = self._line(switch, sides)  # U itself may be too coarse to tell
-        return number(offset + rate * z > 0)
+        return self.pieces.side_at(side, offset + rate * z)
+
+    def _next_side(self, side: Node, z: Node, sides: Sides) -> Node:
+        """That of a switch which changes at z."""
+        switch = self.switches[side]
+        if side not in self.pieces.steps:
+            return 1 - sides[side]
+        if not self.pieces.is_affine(switch):
+            return self._side_at(side, z, sides)
+        return sides[side] + select(self._line(switch, sides)[1] > 0, 1, -1)
 
 
 def _mirrored(node: Node) -> Node:
     """Switches that coincide change one at a time, so a piece may be asked for a value just past
     its end. A root or a logarithm then gives that of the mirror image."""
-    if node.op not in ("sqrt", "log", "pow") or not moves(node.args[0]):
+    starts_at_zero = node.op in PRIMITIVES and PRIMITIVES[node.op].defined_from == 0
+    if not (starts_at_zero or node.op == "pow") or not moves(node.args[0]):
         return node
     base, *rest = node.args
     is_whole = any_of(make("round", power) == power for power in rest)

@@ -13,7 +13,7 @@ from ogive.graph.pieces import U, fill
 from ogive.lowering.quadrature.panels import ROW_LENGTH
 
 NEAR = 7  # no quadrature stops sooner
-_FAR = 34  # φ is 10⁻²⁵¹ there, so only what grows exponentially has weight beyond
+FAR = 34  # φ is 10⁻²⁵¹ there, so only what grows exponentially has weight beyond
 _HORIZON = 1e9
 _HUGE = 1e100
 _PROBE_RATIO = 1.17
@@ -36,18 +36,18 @@ def tail(measure: Measure, direction: int, negligible: Node) -> Tail:
         return intervals(pieces, *ends)[pieces.function].size
 
     # From NEAR on, the weight beyond z is less than exp(−z²/2) / 16.
-    excess = largest(_FAR) ** 2 / (16 * negligible)
+    excess = largest(FAR) ** 2 / (16 * negligible)
     end = ops.rarely(~(excess <= math.exp(NEAR**2 / 2)), ops.sqrt(2 * ops.log(excess)), NEAR)
     if not growing_exponentials(pieces):
-        return Tail(ops.minimum(end, _FAR), flag(False))
+        return Tail(ops.minimum(end, FAR), flag(False))
 
     # Go only as far as the square fits a float, and judge the rest by logarithms.
     near = [NEAR * _PROBE_RATIO**n for n in range(ROW_LENGTH - 4)]
     z = ops.table([*near, 500, 1e4, 1e6, _HORIZON])
     (value,) = fill([pieces.whole], {U: place(z * _PROBE_RATIO)})
-    last = ops.row_min(select(ops.is_finite(value * value), _FAR, ops.minimum(z, _FAR)))
+    last = ops.row_min(select(ops.is_finite(value * value), FAR, ops.minimum(z, FAR)))
     probe = ops.maximum(z, last)
     (size,) = fill([log_size(pieces.whole)], {U: place(probe)})
     heavy = ops.row_max(~(2 * size - probe * probe / 2 <= ops.log(negligible)))
     unsure = ~(largest(_HORIZON) < _HUGE)
-    return Tail(ops.minimum(end, ops.rarely(unsure, last, _FAR)), ops.rarely(unsure, heavy, 0) > 0)
+    return Tail(ops.minimum(end, ops.rarely(unsure, last, FAR)), ops.rarely(unsure, heavy, 0) > 0)

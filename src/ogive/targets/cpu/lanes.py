@@ -24,10 +24,24 @@ _FRACTION_BITS = {32: 23, 64: 52}
 _BIAS = {32: 127, 64: 1023}
 
 # Fused multiply-adds are allowed; reordering and assumptions about NaN or inf are not.
-_ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
+_ARITHMETIC = {
+    "add": "fadd",
+    "sub": "fsub",
+    "mul": "fmul",
+    "div": "fdiv",
+    "fmod": "frem",
+    "neg": "fneg",
+}
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "=="}
 _LOGIC = {"and": "and_", "or": "or_", "not": "not_"}
-_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "round": "rint", "libm_sin": "sin", "libm_cos": "cos"}
+_INTRINSICS = {
+    "abs": "fabs",
+    "sqrt": "sqrt",
+    "round": "rint",
+    "floor": "floor",
+    "libm_sin": "sin",
+    "libm_cos": "cos",
+}
 
 
 class Lanes:

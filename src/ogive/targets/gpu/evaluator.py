@@ -35,7 +35,8 @@ _TEMPLATES = {
     "select": "tl.where({}, {}, {})",
     "sqrt": "tl.sqrt({})",
     "abs": "tl.abs({})",
-    "round": "tl.floor({} + 0.5)",
+    "floor": "tl.floor({})",
+    "fmod": "{} % {}",
     "exp": "tl.exp({})",
     "libm_sin": "tl.sin({})",
     "libm_cos": "tl.cos({})",
@@ -103,6 +104,12 @@ class SourceEvaluator(Evaluator):
                 return result
             case "sqrt" | "div" if self.bits == 32:
                 return f"tl.{node.op}_rn({', '.join(args)})"
+            case "round":  # to even, by adding a number whose last place is 1
+                size, whole = self.lines.let(f"tl.abs({args[0]})"), self._constant(2.0**fraction)
+                near = self.lines.let(
+                    f"tl.where({size} < {whole}, ({size} + {whole}) - {whole}, {size})"
+                )
+                return f"tl.where({args[0]} < 0, -1.0 * {near}, {near})"
             case "exponent":
                 word = self.lines.let(f"{args[0]}.to({integer}, bitcast=True)")
                 return f"(({word} >> {fraction}) - {bias}).to({self.dtype})"

@@ -1,0 +1,31 @@
+"""Weights divided by their norm."""
+
+from __future__ import annotations
+
+from math import prod
+
+from ogive import math
+from ogive.formulas import Real, activation
+from ogive.frameworks.views import SAME, View
+
+
+@activation
+def _unit_norm(w: Real) -> Real:
+    square = math.sum(w * w)
+    return w * math.where(square == 0, 0, 1 / square**0.5)
+
+
+@activation
+def _centred_unit_norm(w: Real) -> Real:
+    return _unit_norm(w - math.mean(w))
+
+
+def unit_weights(w: Real, *, outputs_first: bool, centre: bool) -> Real:
+    """Each output's weights divided by their norm, less their mean first if `centre`.
+
+    The outputs are on the first or the last axis. Zeros stay zeros.
+    """
+    f, depth = _centred_unit_norm if centre else _unit_norm, 0 if outputs_first else 1
+    inputs = tuple(w.shape[1:] if outputs_first else w.shape[:-1])
+    view = SAME if w.ndim == 2 and outputs_first else View(inputs, (prod(inputs),), depth, depth)
+    return f.on_views(w, {}, (view, view))
