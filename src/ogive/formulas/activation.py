@@ -18,7 +18,7 @@ from ogive.graph.trace import no_lookups, trace
 
 P = ParamSpec("P")
 Rule = Callable[..., Real]
-_OPTIONS = ("derivative", "smooth", "learned", "domains", "moment_domains")
+_OPTIONS = ("derivative", "smooth", "learned", "shared", "domains", "moment_domains")
 
 
 @overload
@@ -29,6 +29,7 @@ def activation(
     derivative: Rule | Mapping[str, Rule] | None = None,
     smooth: bool = False,
     learned: Iterable[str] = (),
+    shared: Iterable[str] = (),
     domains: Domains | None = None,
     moment_domains: Domains | None = None,
 ) -> Callable[[Callable[P, Real]], Formula[P]]: ...
@@ -44,6 +45,7 @@ def activation(function: Callable[..., Real] | None = None, /, **options: Any) -
             arguments name: inputs, parameters, and the formula's value as `output`.
         smooth: Says that the branches make no kink, so that `kinks` leaves them out.
         learned: The parameters that a layer learns by default.
+        shared: The parameters of which it learns one value for all channels by default.
         domains: For each parameter that has one, the interval (low, high) to keep it in.
         moment_domains: Narrower intervals for normalized layers, outside which it has no moments.
     """

@@ -61,6 +61,7 @@ class Formula(KerasConfig, Generic[P]):
         is_unary: Whether it takes one number to one number, as moments and plots need.
         defaults: Each parameter's default; a tuple for a list of coefficients.
         learned: The parameters that a layer learns unless told otherwise.
+        shared: Those of which it learns one value for all channels, unless told otherwise.
         domains: The closed interval in which a layer keeps a parameter that it learns.
         moment_domains: The same, narrowed to where the formula has moments.
     """
@@ -76,6 +77,7 @@ class Formula(KerasConfig, Generic[P]):
         *,
         inputs: Sequence[str] = ("x",),
         learned: Iterable[str] = (),
+        shared: Iterable[str] = (),
         domains: Domains | None = None,
         moment_domains: Domains | None = None,
         doc: str | None = None,
@@ -90,9 +92,10 @@ class Formula(KerasConfig, Generic[P]):
         # To a program, inputs after the first are parameters that every call gives.
         self._others = {**dict.fromkeys(self.inputs[1:], 0.0), **self.defaults}
         self.learned = (learned,) if isinstance(learned, str) else tuple(learned)
+        self.shared = (shared,) if isinstance(shared, str) else tuple(shared)
         self.domains: Domains = dict(domains or {})
         self.moment_domains: Domains = {**self.domains, **(moment_domains or {})}
-        for key in (*self.learned, *self.moment_domains):
+        for key in (*self.learned, *self.shared, *self.moment_domains):
             if key not in self.defaults:
                 raise ValueError(parameters.unknown_parameter(name, key, self.defaults))
         for key, (low, high) in (*self.domains.items(), *self.moment_domains.items()):
@@ -125,7 +128,9 @@ class Formula(KerasConfig, Generic[P]):
         if self.has_rows:
             self._along = Family(f"rows:{self.key}", self._row_program)
         # A key is the same for equal arithmetic, and a handle only for equal formulas.
-        self._handle = digest((self.key, *self.settings.values()))
+        self._handle = digest(
+            (self.key, self.learned, self.domains, self.moment_domains, *self.shared)
+        )
         self.memo = Memo(self)
         # Equal formulas share the memo of the first, and so keep it alive.
         self.memo = _by_handle.intern(self._handle, lambda: self).memo
@@ -145,7 +150,8 @@ class Formula(KerasConfig, Generic[P]):
     @property
     def settings(self) -> dict[str, Any]:
         """What layers need to know, as keywords for a formula that is made from this one."""
-        return {name: getattr(self, name) for name in ("learned", "domains", "moment_domains")}
+        names = "learned", "shared", "domains", "moment_domains"
+        return {name: getattr(self, name) for name in names}
 
     def bound(
         self, args: Sequence[Real], params: Mapping[str, Real]

@@ -51,6 +51,7 @@ class _Normalized(Formula[...]):
             body,
             {"bias": 0.0, "scale": 1.0, **f.defaults},
             learned=f.learned,
+            shared=f.shared,
             domains=f.moment_domains,
             doc=f"({f.name}(scale · x + bias) − mean) / max(std, {min_std}).",
         )
