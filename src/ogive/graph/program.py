@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from enum import Enum
+from typing import Any, NamedTuple
 
 from ogive.graph.derivatives import partials, pull_back, push_forward, times, total
 from ogive.graph.limits import one_job
@@ -34,6 +35,23 @@ _programs: Registry[Program] = Registry(keep=128)
 _families: Registry[Family] = Registry()
 
 
+class Extent(Enum):
+    """What a kept value has one of for each."""
+
+    ELEMENT = 0  # a number from 0 to 3, in two bits
+    ROW = 1
+    CHANNEL = 2
+
+
+class Handover(NamedTuple):
+    """The values that a forward pass keeps for its backward pass. They share one array of bytes."""
+
+    extents: tuple[Extent, ...]
+    channel_inputs: tuple[int, ...]  # the inputs whose shapes broadcast to that of the channels
+    order: Shape  # of a packed value's axes in memory. The others are in C order.
+    bits: int  # of a floating-point value
+
+
 class Program:
     """Outputs of broadcasting inputs, of which the first is a floating-point array.
 
@@ -41,21 +59,33 @@ class Program:
     index of the input to whose shape it is summed and whose dtype it takes. Get one from `program`.
 
     `row_depth` is a hint: the last axis was moved there past this many others.
+
+    With a `handover` it is a half of a `Split`, which only kernels run. The forward half writes the
+    values `kept`, to one more result. The backward half's last variables are those values, which
+    it reads from one more argument.
     """
 
     def __init__(
-        self, key: str, inputs: int, outputs: Sequence[Node], like: Sequence[int], row_depth: int
+        self,
+        key: str,
+        inputs: int,
+        outputs: Sequence[Node],
+        like: Sequence[int],
+        row_depth: int,
+        handover: Handover | None,
+        kept: Sequence[Node],
     ) -> None:
         self.key, self.row_depth = key, row_depth
         self.memo = Memo(self)
         self.inputs = inputs
         self.outputs = tuple(outputs)
         self.like = tuple(like)
+        self.handover, self.kept = handover, tuple(kept)
         self.operations = frozenset(node.op for node in ordered(outputs))
         # Whether elements interact along the last axis.
         self.has_rows = ROW in self.like or bool(self.operations & {*REDUCTIONS, "position", "top"})
         # Whether it costs so little that a compiler gains by fusing it into its neighbours.
-        self.is_cheap = not self.has_rows and self.operations <= _CHEAP
+        self.is_cheap = not (self.has_rows or handover) and self.operations <= _CHEAP
 
     def __repr__(self) -> str:
         return f"Program({self.key})"
@@ -97,12 +127,20 @@ class Program:
 
 
 def program(
-    inputs: int, outputs: Sequence[Node], like: Sequence[int] | None = None, row_depth: int = 0
+    inputs: int,
+    outputs: Sequence[Node],
+    like: Sequence[int] | None = None,
+    row_depth: int = 0,
+    handover: Handover | None = None,
+    kept: Sequence[Node] = (),
 ) -> Program:
     """The one program with this content."""
     like = (FULL,) * len(outputs) if like is None else tuple(like)
-    key = digest((inputs, flatten(outputs), like, row_depth))
-    return _programs.intern(key, lambda: Program(key, inputs, outputs, like, row_depth))
+    content = inputs, flatten([*outputs, *kept]), like, row_depth
+    key = digest((*content, handover) if handover else content)
+    return _programs.intern(
+        key, lambda: Program(key, inputs, outputs, like, row_depth, handover, kept)
+    )
 
 
 def find(key: str) -> Program:

@@ -39,11 +39,10 @@ class Stages:
 
 
 @memoized
-def lower(program: Program, bits: int, dialect: Dialect, vjp: Program | None = None) -> Stages:
-    """Given the program's `vjp`, the precise results begin with its own, in the same order."""
-    outputs = inline_calls(program.outputs)
-    ahead = inline_calls(vjp.outputs) if vjp else ()
-    precise = frontier([*ahead, *outputs], lambda node: node.op == "precise")
+def lower(program: Program, bits: int, dialect: Dialect) -> Stages:
+    """`main` has a graph for each output, and then for each value that the program keeps."""
+    outputs = inline_calls([*program.outputs, *program.kept])
+    precise = frontier(outputs, lambda node: node.op == "precise")
     main = rewrite(outputs, replace={n: var(program.inputs + i) for i, n in enumerate(precise)})
     rules = quadrature.ADAPTIVE if dialect.adaptive else quadrature.FIXED
     precise = quadrature.expand_expectations(_without_marks(precise), rules[bits])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,9 +19,11 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 import ogive.frameworks.torch as adapter
-from ogive.frameworks.torch import kernels
+from ogive.frameworks.torch import kept, kernels
+from ogive.frameworks.torch.kept import Dropped
 from ogive.frameworks.views import Views, inward, outward
 from ogive.graph.program import Program
+from ogive.graph.split import Split, on_arrays
 
 
 def is_eager() -> bool:
@@ -56,8 +59,14 @@ def apply_directly(
     if torch.is_grad_enabled():
         for value in values:
             if type(value) is not float and value.requires_grad:
-                return _apply_direct((program, views), ready, *values)
+                return _apply_direct((program, views), ready, *values)[: len(program.outputs)]
     return launch.run(arguments, True)
+
+
+def record_split(program: Program, training: kernels.Training, values: Sequence[Any]) -> Any:
+    """The outputs of `program`, from a forward half that takes `values` as they are."""
+    ready = SimpleNamespace(training=lambda wanted: training), list(values)
+    return _apply_direct((program, ()), ready, *values)[: len(program.outputs)]
 
 
 def record(
@@ -74,63 +83,103 @@ def record(
         return _apply_one_level((program, ()), for_outer_levels, *values)
 
 
-def _save(ctx: Any, call: tuple[Program, Views], values: Sequence[Any]) -> Sequence[Tensor | None]:
-    numbers = None
+def _save(
+    ctx: Any,
+    call: tuple[Program, Views],
+    values: Sequence[Any],
+    split: Split | None = None,
+    dropped: dict[int, Dropped] | None = None,
+) -> Sequence[Tensor | None]:
+    others: dict[int, Any] | None = dropped  # what is no tensor
     for value in values:
         if type(value) is float:
-            numbers = {i: value for i, value in enumerate(values) if type(value) is float}
-            values = [None if i in numbers else value for i, value in enumerate(values)]
+            others = {i: v for i, v in enumerate(values) if type(v) is float} | (dropped or {})
             break
-    ctx.call = call, numbers
+    if others:
+        values = list(values)
+        for i in others:
+            values[i] = None
+    ctx.call = call, split, others
     ctx.save_for_backward(*values)
     ctx.set_materialize_grads(False)
     return values
 
 
-def _saved(ctx: Any) -> tuple[tuple[Program, Views], tuple[Any, ...]]:
-    (call, numbers), values = ctx.call, ctx.saved_tensors
-    return call, tuple(map(numbers.get, range(len(values)), values) if numbers else values)
+def _saved(ctx: Any) -> tuple[tuple[Program, Views], Split | None, tuple[Any, ...]]:
+    (call, split, others), values = ctx.call, ctx.saved_tensors
+    return call, split, tuple(map(others.get, range(len(values)), values) if others else values)
 
 
 def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-    (program, views), values = _saved(ctx)
+    (program, views), split, values = _saved(ctx)
     wanted = ctx.needs_input_grad[2:]
-    if len(cotangents) == 1 and cotangents[0] is not None:  # nearly always, so kept short
-        vjp, inputs = program.vjp(wanted), values + cotangents
+    vjp, inputs = None, values + cotangents
+    if split:
+        inputs = _for_backward_half(split, values, cotangents)
+        vjp = split.backward if inputs else None
+    elif len(cotangents) == 1 and cotangents[0] is not None:  # nearly always, so kept short
+        vjp = program.vjp(wanted)
     else:
         given, inputs, views = _given(values, cotangents, views)
-        if not any(given):
-            return (None,) * (2 + len(wanted))
-        vjp = program.vjp(wanted, given)
-    ready: Any = is_eager() and not torch.is_grad_enabled() and kernels.prepare(vjp, inputs, views)
-    if not ready:
-        return _recorded_backward(ctx, *cotangents, saved=values)
-    if kept := getattr(ctx, "kept", None):
-        results = ready[0].run_on_kept(ready[1], kept)
-    else:
-        results = ready[0].run(ready[1], True)
-    return (None, None, *results) if len(results) == len(wanted) else _spread(results, wanted)
+        vjp = program.vjp(wanted, given) if any(given) else None
+    if vjp and not torch.is_grad_enabled():
+        if is_eager() and (ready := kernels.prepare(vjp, inputs, views)):
+            results = ready[0].run(ready[1], True)
+            return (
+                (None, None, *results) if len(results) == len(wanted) else _spread(results, wanted)
+            )
+        if split and torch.compiler.is_compiling() and not views:
+            inputs = [v.tensor(values[-1]) if type(v) is Dropped else v for v in inputs]
+            return _spread(adapter.operator.run(vjp, inputs), wanted)
+    return _recorded_backward(ctx, *cotangents, saved=values)
+
+
+def _for_backward_half(
+    split: Split, saved: tuple[Any, ...], cotangents: tuple[Tensor | None, ...]
+) -> tuple[Any, ...]:
+    """Its arguments, or none if it does not fit."""
+    if split.dropped:
+        if split.order and kept.order_of(saved[-1], split.order) != split.order:
+            return ()
+        saved, cotangents = saved[:-1], cotangents[:-1]
+    for cotangent in cotangents:
+        if cotangent is None:
+            return ()
+    return saved[: split.forward.inputs] + cotangents + saved[split.forward.inputs :]
 
 
 def _recorded_backward(
     ctx: Any, *cotangents: Tensor | None, saved: tuple[Any, ...] = ()
 ) -> tuple[Tensor | None, ...]:
     """A backward pass that may itself be differentiated or traced, so its views are torch's."""
-    (program, views), wanted = ctx.call[0], tuple(ctx.needs_input_grad[2:])
-    given, values, views = _given(saved or _saved(ctx)[1], cotangents, views)
-    if not any(given):
+    ((program, views), split, _), wanted = ctx.call, tuple(ctx.needs_input_grad[2:])
+    if all(cotangent is None for cotangent in cotangents):
         return (None,) * (2 + len(wanted))
-    inputs = inward(values, views, torch.movedim) if views else values
+    saved = saved or _saved(ctx)[2]
+    values = tuple(v.tensor(saved[-1]) if type(v) is Dropped else v for v in saved[: len(wanted)])
+    given, values, views = _given(values, cotangents[: len(program.like)], views)
+    inputs = list(inward(values, views, torch.movedim) if views else values)
+    if split is not None and split.order:
+        inputs.append(kept.unpacked(saved[-2], inputs, kept.order_of(saved[-1], split.order)))
+    # With all its inputs at hand, the plain vjp is the one that can be differentiated.
+    source, which = (
+        (split.backward, None) if split is not None and split.dropped else (program, wanted)
+    )
     if is_dynamo_compiling():  # compiled autograd
         import ogive.frameworks.torch.dynamo as dynamo
 
-        results = dynamo.vjp_in_graph(program.key, wanted, given, *inputs)
+        results = dynamo.vjp_in_graph(source.key, which, given, *inputs)
     else:
-        results = adapter.routes.run(program.vjp(wanted, given), inputs)
+        results = adapter.routes.run(backward_program(source, which, given), inputs)
     if views:
         own = [view for view, want in zip(views, wanted, strict=False) if want]
         results = [outward(r, view, torch.movedim) for r, view in zip(results, own, strict=True)]
     return _spread(results, wanted)
+
+
+def backward_program(source: Program, wanted: Any, given: tuple[bool, ...]) -> Program:
+    """The vjp of `source`. If `wanted` is None, that is a backward half already."""
+    return on_arrays(source, given) if wanted is None else source.vjp(tuple(wanted), given)
 
 
 def _given(
@@ -153,12 +202,16 @@ def _spread(results: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Tensor |
 class _Direct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Program, Views], ready: Any, *values: Any) -> Any:
-        _save(ctx, call, values)
         launch, arguments = ready
-        if not launch.can_keep:
+        if (training := launch.training(ctx.needs_input_grad[2:])) is None:
+            _save(ctx, call, values)
             return launch.run(arguments, False)
-        outputs, ctx.kept = launch.run_keeping(arguments, call[0].vjp(ctx.needs_input_grad[2:]))
-        return outputs
+        split, forward, dropped, new_anchor = training
+        results = forward(arguments, False)
+        count = len(split.forward.outputs)
+        anchor = (new_anchor(),) if dropped else ()
+        _save(ctx, call, (*values, *results[count:], *anchor), split, dropped)
+        return *results[:count], *anchor
 
     backward = staticmethod(_recorded_backward)  # which only compiled autograd calls
 
@@ -173,7 +226,7 @@ class _OneLevel(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor, ...]:
-        (program, _), values = _saved(ctx)
+        (program, _), _, values = _saved(ctx)
         program = program.jvp(tuple(tangent is not None for tangent in tangents[2:]))
         # torch has turned forward mode off here, which would hide this rule from outer levels.
         with forward_ad._set_fwd_grad_enabled(True):

@@ -57,10 +57,11 @@ def _has_tangent(value: Any) -> bool:
 
 @torch.compiler.allow_in_graph
 def vjp_in_graph(
-    key: str, wanted: tuple[bool, ...], given: tuple[bool, ...], *values: Any
+    key: str, wanted: tuple[bool, ...] | None, given: tuple[bool, ...], *values: Any
 ) -> Sequence[Tensor]:
     """The same for a backward pass under compiled autograd."""
-    return tuple(routes.run(operator.pinned(key).vjp(tuple(wanted), tuple(given)), values))
+    program = autograd.backward_program(operator.pinned(key), wanted, tuple(given))
+    return tuple(routes.run(program, values))
 
 
 class _Results:

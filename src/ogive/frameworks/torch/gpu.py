@@ -10,21 +10,14 @@ import torch
 
 from ogive.frameworks.torch.kernels import Launch
 from ogive.graph.program import Program
-from ogive.targets import geometry
 from ogive.targets.geometry import Layout
 from ogive.targets.gpu.launch import Launcher
 from ogive.targets.gpu.plan import Plan
-from ogive.targets.gpu.tiling import LONGEST_ROW
 
 
-def launch_for(program: Program, inputs: Sequence[Layout], device: torch.device) -> Launch | None:
-    if program.has_rows and geometry.broadcast([each.shape for each in inputs])[-1] > LONGEST_ROW:
-        return None
-    return _GpuLaunch(Plan(program, inputs), device)
-
-
-class _GpuLaunch(Launch):
-    def __init__(self, plan: Plan, device: torch.device) -> None:
+class GpuLaunch(Launch):
+    def __init__(self, program: Program, inputs: Sequence[Layout], device: torch.device) -> None:
+        plan = Plan(program, inputs)
         super().__init__(plan.outputs, device)
         self._device, self._launcher = device.index, Launcher(plan, device.index)
         self._scratch = plan.scratch_bytes and functools.partial(

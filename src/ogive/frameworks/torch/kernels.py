@@ -8,16 +8,21 @@ import functools
 import importlib.util
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from ogive.frameworks.forks import is_forked
+from ogive.frameworks.torch import kept
+from ogive.frameworks.torch.kept import Dropped
 from ogive.frameworks.views import Views, inward, outward
 from ogive.graph.program import Program
+from ogive.graph.split import Split
+from ogive.targets import handover
 from ogive.targets.geometry import NUMBER, Layout, NeedsCopy
+from ogive.targets.gpu.tiling import LONGEST_ROW
 
 DTYPES = {
     torch.float16: "float16",
@@ -25,7 +30,7 @@ DTYPES = {
     torch.float32: "float32",
     torch.float64: "float64",
 }
-BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
+BY_NAME = {name: dtype for dtype, name in DTYPES.items()} | {"uint8": torch.uint8}
 
 PLAIN = (Tensor, torch.nn.Parameter)
 _NUMBER = (None,) * 4  # in place of a dtype, a shape, strides and a device
@@ -45,6 +50,9 @@ def prepare(
             elif type(value) is float:
                 signature += _NUMBER
                 arguments.append(value)
+            elif type(value) is Dropped:
+                signature += value
+                arguments.append(0)
             else:
                 return None
     except RuntimeError:  # it has no memory of its own, as a sparse or batched tensor
@@ -55,36 +63,71 @@ def prepare(
 
 def _launch(program: Program, views: Views, *signature: Any) -> Launch | None:
     described = [signature[i : i + 4] for i in range(0, len(signature), 4)]
-    device = described[0][3]
+    device, arrays = described[0][3], []
+    if program.handover and not program.kept:
+        dtype, shape, strides, at = described.pop()
+        if (dtype, strides, at) != (torch.uint8, (1,), device):
+            return None
+        arrays.append(Layout("uint8", tuple(shape), strides))
     if not device or any(d and (d not in DTYPES or at != device) for d, _, _, at in described):
         return None
     values = [Layout(DTYPES[d], tuple(n), s) if d else 0.0 for d, n, s, _ in described]
     try:
         values = inward(values, views, Layout.moveaxis) if views else values
-        launch = _plan(program, [v if isinstance(v, Layout) else NUMBER for v in values], device)
-        if launch and views:
+        inputs = [value if isinstance(value, Layout) else NUMBER for value in values]
+        if not (launch := _plan(program, inputs + arrays, device)):
+            return None
+        if views:
             own = [views[k if i < 0 else i] for k, i in enumerate(program.like, program.inputs)]
-            pairs = zip(launch.outputs, own, strict=True)
-            launch.allocate_as([outward(y, view, Layout.moveaxis) for y, view in pairs])
+            pairs = zip(launch.outputs, own, strict=False)
+            outputs = [outward(y, view, Layout.moveaxis) for y, view in pairs]
+            launch.allocate_as([*outputs, *launch.outputs[len(own) :]])
     except NeedsCopy:
         return None
+
+    def training(wanted: tuple[bool, ...]) -> Training | None:
+        if not (split := handover.choose(program, wanted, inputs)):
+            return None
+        forward = split.forward.memo[_launch](views, *signature)
+        dropped = {i: Dropped(*described[i]) for i in split.dropped}
+        anchor = Layout("float32", (0,), (kept.mark(split.order),))
+        return Training(split, forward.run, dropped, _allocator(anchor, device))
+
+    launch.training = functools.cache(training)
     return launch
 
 
+def has_kernels(program: Program, device: torch.device, length: Any) -> bool:
+    """Whether kernels take every call with this length on its last axis, which may be a symbol."""
+    if device.type != "cuda" or not importlib.util.find_spec("triton"):
+        return device.type == "cpu"
+    return not program.has_rows or (type(length) is int and length <= LONGEST_ROW)
+
+
 def _plan(program: Program, inputs: Sequence[Layout], device: torch.device) -> Launch | None:
+    length = max(each.shape[-1] if each.shape else 1 for each in inputs if each.dtype != "uint8")
+    if not has_kernels(program, device, length):
+        return None
     if device.type == "cpu":
         return _CpuLaunch(program, inputs, device)
-    if device.type == "cuda" and importlib.util.find_spec("triton"):
-        from ogive.frameworks.torch import gpu
+    from ogive.frameworks.torch import gpu
 
-        return gpu.launch_for(program, inputs, device)
-    return None
+    return gpu.GpuLaunch(program, inputs, device)
+
+
+class Training(NamedTuple):
+    """How to run a call as a split."""
+
+    split: Split
+    forward: Callable[[list[Any], bool], Sequence[Tensor]]  # as `Launch.run`
+    dropped: dict[int, Dropped]
+    new_anchor: Callable[[], Tensor]
 
 
 class Launch(abc.ABC):
     """Runs one program on tensors of fixed layouts."""
 
-    can_keep = False  # whether it has `run_keeping`, and its vjp's launch `run_on_kept`
+    training: Callable[[tuple[bool, ...]], Training | None]  # given the inputs that need gradients
 
     def __init__(self, outputs: Sequence[Layout], device: torch.device) -> None:
         self.device = device
@@ -124,22 +167,11 @@ class _CpuLaunch(Launch):
 
         call = Call(program, inputs)
         super().__init__(call.plan.outputs, device)
-        self._call, self.can_keep = call, call.can_keep
         self._ways = call.run, call.run_remembering if call.can_remember else call.run
 
     def run(self, arguments: list[Any], inferring: bool) -> tuple[Tensor, ...]:
         outputs = self.new_outputs(arguments)
         self._ways[inferring](arguments, _team(torch.get_num_threads()))
-        return outputs
-
-    def run_keeping(self, arguments: list[Any], vjp: Program) -> tuple[tuple[Tensor, ...], Any]:
-        """The outputs, and the per-channel values that `vjp` would compute again."""
-        outputs = self.new_outputs(arguments)
-        return outputs, self._call.run_keeping(arguments, _team(torch.get_num_threads()), vjp)
-
-    def run_on_kept(self, arguments: list[Any], kept: Any) -> tuple[Tensor, ...]:
-        outputs = self.new_outputs(arguments)
-        self._call.run_on_kept(arguments, _team(torch.get_num_threads()), kept)
         return outputs
 
 

@@ -11,9 +11,10 @@ from torch import Tensor
 
 import ogive.frameworks.torch as adapter
 from ogive.frameworks import batching
-from ogive.frameworks.torch import autograd, kernels, namespace
+from ogive.frameworks.torch import autograd, kept, kernels, namespace
 from ogive.graph.program import Program, Shape, find
-from ogive.targets import geometry
+from ogive.graph.split import Split
+from ogive.targets import geometry, handover
 
 _library = torch.library.Library("ogive", "DEF")
 # `numbers` take the `places` among the inputs that the tensors leave open.
@@ -50,6 +51,8 @@ def _differentiable(keys: Any, *arguments: Any) -> Sequence[Tensor]:
     is_plain = autograd.is_eager() and not torch.is_grad_enabled()  # as in a compiled graph
     if is_plain and (ready := kernels.prepare(program, values)):
         return ready[0].run(ready[1], inferring)
+    if split := adapter.routes.split_for_compiler(program, values):
+        return autograd.record_split(program, _training(split, values), values)
 
     def compute() -> Sequence[Tensor]:
         with torch._C._AutoDispatchBelowAutograd():
@@ -58,6 +61,17 @@ def _differentiable(keys: Any, *arguments: Any) -> Sequence[Tensor]:
             return _OPERATOR.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
     return autograd.record(program, compute, values)
+
+
+def _training(split: Split, values: Sequence[Any]) -> kernels.Training:
+    device = values[0].device
+    dropped = {i: kept.Dropped(values[i].dtype, values[i].shape, (), device) for i in split.dropped}
+    return kernels.Training(
+        split,
+        lambda inputs, _: run(split.forward, inputs),
+        dropped,
+        lambda: torch.zeros(0, device=device),
+    )
 
 
 def _batched(info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[list[Tensor], list[int]]:
@@ -112,8 +126,10 @@ def _fake(
 
 
 def _allocate(program: Program, values: Sequence[Any]) -> list[Tensor]:
+    values = values[:-1] if program.handover and not program.kept else values
     shapes = [getattr(value, "shape", ()) for value in values]
-    full = namespace.Namespace(values[0].device).broadcast_shapes(*shapes)
+    broadcast = namespace.Namespace(values[0].device).broadcast_shapes
+    full = broadcast(*shapes)
     order = _memory_order(values, full)
     outputs = []
     for like, shape in zip(program.like, program.output_shapes(full, shapes), strict=True):
@@ -122,6 +138,10 @@ def _allocate(program: Program, values: Sequence[Any]) -> list[Tensor]:
         for axis in (axis - missing for axis in reversed(order) if axis >= missing):
             strides[axis], step = step, step * torch.sym_max(shape[axis], 1)
         outputs.append(values[max(like, 0)].new_empty_strided(shape, strides))
+    if program.handover and program.kept:
+        per_channel = broadcast(*(shapes[i] for i in program.handover.channel_inputs))
+        length = handover.starts(program.handover, full, per_channel)[-1]
+        outputs.append(values[0].new_empty(length, dtype=torch.uint8))
     return outputs
 
 

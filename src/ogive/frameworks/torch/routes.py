@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.fx import Proxy
 
 from ogive.frameworks.torch import (
@@ -14,6 +15,7 @@ from ogive.frameworks.torch import (
     conversions,
     export,
     fx,
+    kernels,
     namespace,
     operator,
     sharded,
@@ -21,6 +23,9 @@ from ogive.frameworks.torch import (
 )
 from ogive.frameworks.views import Views
 from ogive.graph.program import Program
+from ogive.graph.split import Split
+from ogive.targets import handover
+from ogive.targets.geometry import NUMBER, Layout
 
 _LARGEST_INLINE = 8 << 20  # from 32 MiB malloc maps new memory, and our huge pages gain more
 
@@ -50,6 +55,35 @@ def run_on_views(program: Program, values: Sequence[Any], views: Views) -> Seque
     if export.is_active() and export.is_for_deployment():
         return standard.on_views(run, program, values, views)
     return None
+
+
+def split_for_compiler(program: Program, values: Sequence[Any]) -> Split | None:
+    """The halves that a compiler should get, chosen for the sizes that it was first given."""
+    wanted = tuple(type(value) is not float and value.requires_grad for value in values)
+    if not (torch.compiler.is_compiling() and torch.is_grad_enabled() and any(wanted)):
+        return None
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return None
+    layouts = [NUMBER if type(value) is float else _first_layout(value) for value in values]
+    if any(None in layout.shape + layout.strides for layout in layouts):
+        return None
+    shapes = (value.shape for value in values if type(value) is not float)
+    if not kernels.has_kernels(
+        program, values[0].device, (1, *torch.broadcast_shapes(*shapes))[-1]
+    ):
+        return None
+    split = handover.choose(program, wanted, layouts)
+    # A compiled graph cannot notice that a checkpoint has packed values again in another order.
+    return split if split and list(split.order) == sorted(split.order) else None
+
+
+def _first_layout(tensor: Tensor) -> Layout:
+    """With None for a size that depends on data."""
+    shape, strides = (
+        tuple(n.node.hint if isinstance(n, torch.SymInt) else n for n in each)
+        for each in (tensor.shape, tensor.stride())
+    )
+    return Layout(kernels.DTYPES[tensor.dtype], shape, strides)
 
 
 def is_better_inline(program: Program, values: Sequence[Any]) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ogive.graph.program import Program
 from ogive.targets.cpu import runtime
@@ -14,17 +14,8 @@ from ogive.targets.geometry import ITEM_SIZES, NUMBER, Layout
 from ogive.targets.planner import Buffer, Place
 
 _WORTH_REMEMBERING = 30_000  # in the units of a plan's cost: about two microseconds
-_WORTH_KEEPING = 100_000
 _LARGEST_ENTRY = 1 << 20
 _MEMORY_BYTES = 64 << 20
-
-
-class Kept(NamedTuple):
-    """The per-channel values of a backward pass, which its forward pass has computed."""
-
-    vjp: Program
-    layout: Layout  # of each of them
-    block: Any
 
 
 class Call:
@@ -40,16 +31,10 @@ class Call:
         self._code, self._pack = self.plan.code, self.plan.pack
         used = [inputs[i] for i in self.plan.precise_inputs]
         self._spans = [(i, _span(inputs[i])) for i in self.plan.precise_inputs]
-        self._keeping_plans: dict[Program, _RememberingPlan] = {}
-        self.can_keep = (
-            self.plan.precise_cost >= _WORTH_KEEPING
-            and len(program.outputs) == 1
-            and self.plan.scratch_bytes <= _LARGEST_ENTRY
-            and inputs[0].dtype != "float64"  # whose last bit could differ from that in inference
-        )
         self.can_remember = (
             self.plan.precise_cost >= _WORTH_REMEMBERING
             and max(program.like) < 0  # not a backward pass, after which parameters change
+            and not program.handover
             and self.plan.scratch_bytes <= _LARGEST_ENTRY
             and all(min(layout.strides, default=0) >= 0 for layout in used)
             and sum(span for _, span in self._spans) <= _LARGEST_ENTRY
@@ -77,32 +62,10 @@ class Call:
             for (i, span), content in zip(self._spans, contents, strict=True):
                 if span:  # read the copy, in case another thread is changing the original
                     arguments[i] = runtime.address_of(content)
-        self._run_with_block(plan, code, arguments, block, team)
-        if code is plan.code:
-            _memory.add(key, block, plan.block_bytes + sum(span for _, span in self._spans))
-
-    def run_keeping(self, arguments: list[Any], team: bytes, vjp: Program) -> Kept:
-        """`run`, with the per-channel stage of `vjp`, which costs little more than its own."""
-        plan = self._keeping_plans.get(vjp)
-        if plan is None:
-            plan = self._keeping_plans[vjp] = _RememberingPlan(self._program, self.plan.inputs, vjp)
-        block = plan.new_block()
-        self._run_with_block(plan, plan.code, arguments, block, team)
-        return Kept(vjp, plan.block_layout, block)
-
-    def run_on_kept(self, arguments: list[Any], team: bytes, kept: Kept) -> None:
-        """`run` for a backward pass, which skips its per-channel stage if `kept` fits."""
-        plan = self._remembering_plan
-        if kept.vjp is not self._program or kept.layout != plan.block_layout:
-            self.run(arguments, team)
-        else:
-            self._run_with_block(plan, plan.code_after_precise, arguments, kept.block, team)
-
-    def _run_with_block(
-        self, plan: Plan, code: bytes, arguments: list[Any], block: Any, team: bytes
-    ) -> None:
         if self._runner(code, plan.pack(*arguments, ctypes.addressof(block)), team):
             raise _out_of_memory()
+        if code is plan.code:
+            _memory.add(key, block, plan.block_bytes + sum(span for _, span in self._spans))
 
     @functools.cached_property
     def _remembering_plan(self) -> _RememberingPlan:
@@ -114,12 +77,10 @@ class _RememberingPlan(Plan):
 
     EXTRA_ARGUMENTS = 1
 
-    def __init__(
-        self, program: Program, inputs: Sequence[Layout], vjp: Program | None = None
-    ) -> None:
+    def __init__(self, program: Program, inputs: Sequence[Layout]) -> None:
         self.block_bytes = 0
         self.block_layout = NUMBER
-        super().__init__(program, inputs, vjp)
+        super().__init__(program, inputs)
         self.new_block = ctypes.c_char * self.block_bytes
         self.code_after_precise = self.record(self.stages[1:])
         # Calls that differ only in the size of the batch share their entries.

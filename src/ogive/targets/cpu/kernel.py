@@ -38,8 +38,8 @@ from ogive.targets.cpu.lanes import (
     on_stack,
     smaller,
 )
-from ogive.targets.cpu.operands import CACHE_LINE, Array, Operand, Spot
-from ogive.targets.geometry import ITEM_SIZES
+from ogive.targets.cpu.operands import CACHE_LINE, Array, Operand, PackedArray, Spot
+from ogive.targets.geometry import ITEM_SIZES, PACKED, PER_BYTE
 
 MAX_SUMMED_COLUMNS = 512
 _LIGHT_GRAPH = 24
@@ -89,8 +89,13 @@ def source(kernel: Kernel) -> str:
     builder = ir.IRBuilder(start)
     table, rows, columns = function.args
 
+    least = PER_BYTE if any(operand.dtype == PACKED for operand in kernel.operands) else 1
+
+    def width(registers: int) -> int:
+        return max(least, registers * jit.VECTOR_BITS // kernel.bits)
+
     def strip(registers: int, start: Value, stop: Value, *, ragged: bool = True) -> _Strip:
-        lanes = Lanes(builder, kernel.bits, registers * jit.VECTOR_BITS // kernel.bits)
+        lanes = Lanes(builder, kernel.bits, width(registers))
         return _Strip(kernel, lanes, table, rows, (start, stop), ragged=ragged)
 
     # Several registers a value give the processor independent chains of operations to overlap.
@@ -107,7 +112,7 @@ def source(kernel: Kernel) -> str:
         is_wide = any(operand.interleaved_at for operand in kernel.operands)
         is_light = len(nodes) <= _LIGHT_GRAPH or is_wide
         registers = 1 if is_light else 4 if jit.VECTOR_BITS == 512 else 2
-        whole = builder.and_(columns, INT64(-registers * jit.VECTOR_BITS // kernel.bits))
+        whole = builder.and_(columns, INT64(-width(registers)))
         strips = [strip(registers, INT64(0), whole, ragged=False), strip(1, whole, columns)]
         _elementwise(builder, rows, strips)
     builder.ret_void()
@@ -145,7 +150,8 @@ class _Strip:
         self.rows, (self.start, self.stop), self.ragged = rows, columns, ragged
         self.arrays: list[Array] = []
         for operand in kernel.operands:
-            self.arrays.append(Array(lanes, operand, table, self.arrays))
+            kind = PackedArray if operand.dtype == PACKED else Array
+            self.arrays.append(kind(lanes, operand, table, self.arrays))
         used = variables(kernel.outputs)
         self.inputs = {var(index): array for index, array in zip(used, self.arrays, strict=False)}
         self.outputs = list(zip(kernel.outputs, self.arrays[len(used) :], strict=True))

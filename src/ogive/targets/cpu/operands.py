@@ -19,7 +19,7 @@ from ogive.targets.cpu.lanes import (
     mangle,
     smaller,
 )
-from ogive.targets.geometry import ITEM_SIZES
+from ogive.targets.geometry import ITEM_SIZES, PACKED, PER_BYTE
 
 # Elements up to this far apart are read as whole vectors and picked out, which beats gathering.
 LARGEST_STEP = 4
@@ -31,6 +31,7 @@ _STORED = {
     "bfloat16": ir.IntType(16),
     "float32": FLOATS[32],
     "float64": FLOATS[64],
+    PACKED: BYTE,
 }
 
 
@@ -196,3 +197,71 @@ class Array:
         rounded = builder.lshr(builder.add(builder.add(words, half), odd), sixteen)
         result = builder.select(builder.fcmp_ordered("==", value, value), rounded, nan)
         return builder.trunc(result, lanes.vector(self.element))
+
+
+class PackedArray(Array):
+    """Numbers from 0 to 3, four in a byte. Its addresses count elements.
+
+    A vector has whole bytes' worth of lanes. One that is stored also starts on a byte.
+    """
+
+    _GROUP = 8  # lanes, whose bits fit one word wherever in a byte they start
+
+    def load(self, spot: Spot) -> Value:
+        lanes, builder = self.lanes, self.builder
+        words = lanes.vector(INT32)
+        bits, places = self._adjacent(spot) if self.step == 1 else self._gathered(spot)
+        shifted = builder.lshr(bits, builder.add(places, places))
+        return builder.sitofp(builder.and_(shifted, lanes.constant(3, words)), lanes.floats)
+
+    def store(self, value: Value, spot: Spot) -> None:
+        lanes, builder = self.lanes, self.builder
+        numbers = builder.fptosi(value, lanes.vector(INT32))
+        # Each bit becomes the sign of a half word, and one instruction collects signs.
+        low, high = (builder.shl(numbers, lanes.constant(n, numbers.type)) for n in (15, 30))
+        halves = ir.VectorType(ir.IntType(16), 2 * lanes.count)
+        signs = builder.icmp_signed(
+            "<", builder.bitcast(builder.or_(low, high), halves), halves(None)
+        )
+        packed = builder.bitcast(signs, ir.VectorType(BYTE, lanes.count // PER_BYTE))
+        pointer = self._bytes(spot)[0]
+        if spot.mask is None:
+            builder.store(packed, pointer, align=1)
+        else:
+            mask = lanes.pick(spot.mask, spot.mask, range(0, lanes.count, PER_BYTE))
+            name = f"llvm.masked.store.{mangle(packed.type)}.p0"
+            lanes.call(name, ir.VoidType(), packed, pointer, INT32(1), mask)
+
+    def _bytes(self, spot: Spot) -> tuple[Value, Value]:
+        """The byte in which a vector of adjacent elements starts, and its place in that byte."""
+        builder, per_byte = self.builder, INT64(PER_BYTE)
+        row = builder.ptrtoint(self.pointer(Spot(spot.row, INT64(0))), INT64)
+        start = builder.inttoptr(builder.udiv(row, per_byte), POINTER)
+        pointer = builder.gep(start, [builder.udiv(spot.column, per_byte)], source_etype=BYTE)
+        return pointer, builder.trunc(builder.urem(row, per_byte), INT32)
+
+    def _adjacent(self, spot: Spot) -> tuple[Value, Value]:
+        """A word for each lane, and the place of the lane's element in it."""
+        lanes, builder, words = self.lanes, self.builder, self.lanes.vector(INT32)
+        pointer, first = self._bytes(spot)
+        bits = words(ir.Undefined)
+        for lane in range(0, lanes.count, self._GROUP):
+            at = builder.gep(pointer, [INT64(lane // PER_BYTE)], source_etype=BYTE)
+            word = lanes.splat(builder.load(at, typ=INT32, align=1))
+            bits = lanes.pick(
+                word, bits, [i + lanes.count * (i < lane) for i in range(lanes.count)]
+            )
+        places = words([i % self._GROUP for i in range(lanes.count)])
+        return bits, builder.add(places, lanes.splat(first))
+
+    def _gathered(self, spot: Spot) -> tuple[Value, Value]:
+        lanes, builder = self.lanes, self.builder
+        offsets = builder.mul(lanes.splat(self.column_stride), lanes.indices(INT64))
+        elements = builder.add(lanes.splat(builder.ptrtoint(self.pointer(spot), INT64)), offsets)
+        per_byte, vector = lanes.constant(PER_BYTE, elements.type), lanes.vector(BYTE)
+        addresses = builder.inttoptr(builder.udiv(elements, per_byte), lanes.vector(POINTER))
+        mask = spot.mask or lanes.constant(1, lanes.vector(BIT))
+        name = f"llvm.masked.gather.{mangle(vector)}.v{lanes.count}p0"
+        bits = lanes.call(name, vector, addresses, INT32(1), mask, vector(None))
+        places = builder.urem(elements, per_byte)
+        return builder.zext(bits, lanes.vector(INT32)), builder.trunc(places, lanes.vector(INT32))

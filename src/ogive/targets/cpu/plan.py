@@ -27,9 +27,7 @@ class Plan(Planner):
 
     EXTRA_ARGUMENTS = 0
 
-    def __init__(
-        self, program: Program, inputs: Sequence[Layout], vjp: Program | None = None
-    ) -> None:
+    def __init__(self, program: Program, inputs: Sequence[Layout]) -> None:
         super().__init__(program, inputs)
         kinds = "".join("d" if layout is NUMBER else "Q" for layout in (*inputs, *self.outputs))
         self.pack = struct.Struct(kinds + "Q" * self.EXTRA_ARGUMENTS).pack
@@ -38,7 +36,7 @@ class Plan(Planner):
         self._fresh = {i: size for i, size in enumerate(sizes, len(inputs)) if size >= _HUGE_BYTES}
         self.stages: list[list[int]] = []
         self.kernels: list[jit.Code] = []  # `code` has their addresses
-        self.schedule(DIALECT, vjp)
+        self.schedule(DIALECT)
         self.code = self.record(self.stages)
 
     def record(self, stages: Sequence[Sequence[int]]) -> bytes:

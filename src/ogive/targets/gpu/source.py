@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ogive.graph.node import Node, var
 from ogive.graph.walk import frontier
 from ogive.lowering.passes import variables
+from ogive.targets.geometry import PACKED, PER_BYTE
 from ogive.targets.gpu.evaluator import Lines, SourceEvaluator
 
 GENERAL = 2  # a stride that is an argument
@@ -148,7 +149,8 @@ class _Writer:
             if operand.dtype == "number":
                 add(f"operand{k} = {word}.to(tl.float64, bitcast=True)")
             else:
-                add(f"operand{k} = {word}.to(tl.pointer_type(tl.{operand.dtype}))")
+                stored = "uint8" if operand.dtype == PACKED else operand.dtype
+                add(f"operand{k} = {word}.to(tl.pointer_type(tl.{stored}))")
                 if kernel.aligned:
                     add(f"operand{k} = tl.multiple_of(operand{k}, 16)")
         for name in kernel.arguments()[len(kernel.operands) :]:
@@ -183,17 +185,23 @@ class _Writer:
     def _mask(self, levels: Iterable[int]) -> str:
         return " & ".join(f"mask{level}" for level in levels if level in self.blocked) or "None"
 
-    def _pointer(self, k: int) -> str:
+    def _offset(self, k: int) -> str:
         strides = self.kernel.operands[k].strides
-        terms = [
+        return " + ".join(
             f"index{i}" + (f" * stride{k}_{i}" if strides[i] == GENERAL else "")
             for i in self._moves(k)
-        ]
-        return f"operand{k} + ({' + '.join(terms)})" if terms else f"operand{k}"
+        )
+
+    def _pointer(self, k: int) -> str:
+        return f"operand{k} + ({self._offset(k)})" if self._moves(k) else f"operand{k}"
 
     def _load(self, k: int) -> str:
         value = f"operand{k}"
-        if self.kernel.operands[k].dtype != "number":
+        if self.kernel.operands[k].dtype == PACKED:
+            offset, mask = self.lines.let(self._offset(k)), self._mask(self._moves(k))
+            byte = f"tl.load(operand{k} + {offset} // {PER_BYTE}, {mask}, 0).to(tl.int32)"
+            value = f"(({byte} >> 2 * ({offset} % {PER_BYTE}).to(tl.int32)) & 3)"
+        elif self.kernel.operands[k].dtype != "number":
             mask, pointer = self._mask(self._moves(k)), self._pointer(k)
             if self.blocked[-1] in self._moves(k) and not any(
                 each.looped for each in self.kernel.levels
@@ -207,6 +215,9 @@ class _Writer:
 
     def _store(self, k: int, value: str, extra: str = "") -> None:
         levels, dtype = self.kernel.levels, self.kernel.operands[k].dtype
+        if dtype == PACKED:
+            self._store_packed(k, value)
+            return
         # A level of size 1 has stride 0, but still needs its mask.
         row = self.blocked[-1:] if self.kernel.has_rows else []
         spans = [
@@ -215,3 +226,18 @@ class _Writer:
         rounded = f"{value}.to(tl.{'float64' if dtype == 'float64' else 'float32'}).to(tl.{dtype})"
         pointer = f"tl.broadcast_to({self._pointer(k)}{extra}, {self._shape(spans)})"
         self.lines.add(f"tl.store({pointer}, {rounded}, {self._mask(spans)})")
+
+    def _store_packed(self, k: int, value: str) -> None:
+        """Each block's rows start on a byte."""
+        *beside, width = self.block
+
+        def by_byte(function: str, each: str) -> str:
+            whole = f"tl.broadcast_to({each}, {self.block})"
+            grouped = f"tl.reshape({whole}, {(*beside, width // PER_BYTE, PER_BYTE)})"
+            return self.lines.let(f"tl.{function}({grouped}, {len(self.block)})")
+
+        place = f"(index{self.blocked[-1]} % {PER_BYTE}).to(tl.int32)"
+        bits = by_byte("sum", f"{value}.to(tl.int32) << 2 * {place}")
+        offset = by_byte("min", f"({self._offset(k)}) // {PER_BYTE}")
+        mask = by_byte("max", f"({self._mask(self.blocked)}).to(tl.int32)")
+        self.lines.add(f"tl.store(operand{k} + {offset}, {bits}.to(tl.uint8), {mask} > 0)")

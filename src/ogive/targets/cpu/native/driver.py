@@ -13,11 +13,12 @@ from ogive.targets.cpu.native.machine import (
     on_stack,
     words,
 )
+from ogive.targets.geometry import PER_BYTE
 from ogive.targets.planner import Place
 
 HEADER, STAGE = offsets(records.Header), offsets(records.Stage)
 SLOT, TEAM = offsets(records.Slot), offsets(records.Team)
-POINTER, VALUE = int(Place.POINTER), int(Place.VALUE)
+POINTER, VALUE, BITS = int(Place.POINTER), int(Place.VALUE), int(Place.BITS)
 
 # A job is one stage under way. It lies at the start of the call's own memory, before the scratch.
 JOB_STAGE, JOB_ARGUMENTS, JOB_TEAM, JOB_CHUNKS, JOB_CLAIMS, JOB_ARRIVED = range(6)
@@ -118,6 +119,8 @@ def work(job_address: int) -> int:
                 slot = words(slots + 8 * k * (len(SLOT) + outer))
                 if slot[SLOT.place] == POINTER:
                     address = words(arguments)[slot[SLOT.position]]
+                elif slot[SLOT.place] == BITS:
+                    address = PER_BYTE * words(arguments)[slot[SLOT.position]]
                 elif slot[SLOT.place] == VALUE:
                     address = arguments + 8 * slot[SLOT.position]
                 else:

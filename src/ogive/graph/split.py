@@ -1,0 +1,182 @@
+"""A program and its vjp as a pair, of which the first keeps values for the second."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ogive.graph.calls import inline_calls
+from ogive.graph.node import CONDITIONS, NAN, REDUCTIONS, ZERO, Node, flag, is_rare, select, var
+from ogive.graph.program import Extent, Handover, Program, Shape, program
+from ogive.graph.walk import frontier, ordered, rewrite, varying_nodes
+from ogive.memo import memoized
+
+MOST_PIECES = 4  # which two bits tell apart. NaN is one of them.
+_MOST_TESTS = 8
+_MOST_NODES = 300  # of a vjp that is searched for pieces
+_PASSING_NAN = frozenset({"add", "sub", "mul", "div", "neg", "strict"})
+
+
+class Options(NamedTuple):
+    """What is worth keeping, which hangs on the sizes of a call. Any choice gives right results."""
+
+    large: frozenset[int]  # inputs of the full shape, to be let go if that can be done
+    rows: bool
+    channels: bool
+    order: Shape  # of the axes in memory, which packed values follow
+    bits: int
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """`backward` takes the inputs, each output's cotangent, and what `forward` has kept.
+
+    Of the inputs that are `dropped` it needs only the shapes and dtypes.
+    """
+
+    forward: Program
+    backward: Program
+    dropped: frozenset[int]
+    order: Shape  # that of its packed values, if it has some
+
+
+@memoized
+def split(whole: Program, wanted: tuple[bool, ...], options: Options) -> Split | None:
+    """The pair for the gradients of the `wanted` inputs, or None if the plain vjp is as good."""
+    vjp = whole.vjp(wanted, (True,) * len(whole.outputs))
+    values, gradients = _plain(whole.outputs), _plain(vjp.outputs)
+    kept: dict[Node, Extent] = {}
+    if options.channels:
+        kept |= dict.fromkeys(frontier(gradients, _is_precise), Extent.CHANNEL)
+    if options.rows:
+        kept |= dict.fromkeys(_statistics(values, gradients), Extent.ROW)
+    dropped = frozenset[int]()
+    # A derivative of the backward pass cannot go through kept numbers, so it needs the inputs.
+    if not kept:
+        dropped = options.large.difference(*(gradient.free for gradient in gradients))
+        tested = options.large - dropped - _read_as_numbers(gradients)
+        if not whole.has_rows and tested and (found := _pieces(gradients, tested, whole.inputs)):
+            number, pieces = found
+            kept, dropped = {number: Extent.ELEMENT}, dropped | tested
+            gradients = [_chosen(var(vjp.inputs), each) for each in zip(*pieces, strict=True)]
+    else:
+        gradients = rewrite(gradients, replace={n: var(i) for i, n in enumerate(kept, vjp.inputs)})
+    if not kept and not dropped:
+        return None
+    precise = frontier([*values, *kept], _is_precise)
+    channel_inputs = tuple(i for i in range(whole.inputs) if any(i in n.free for n in precise))
+    order = options.order if kept and dropped else ()
+    own = Handover(tuple(kept.values()), channel_inputs, order, options.bits) if kept else None
+    return Split(
+        program(whole.inputs, whole.outputs, whole.like, whole.row_depth, own, tuple(kept)),
+        program(vjp.inputs + len(kept), gradients, vjp.like, vjp.row_depth, own),
+        dropped,
+        order,
+    )
+
+
+def _is_precise(node: Node) -> bool:
+    return node.op == "precise"
+
+
+def _plain(roots: Sequence[Node]) -> list[Node]:
+    """Without what only steers derivatives, so that equal values are one node."""
+    inlined = inline_calls(roots)
+    precise = {node: node for node in frontier(inlined, _is_precise)}
+    return rewrite(
+        inlined,
+        lambda node: ZERO if node.op == "vanish" else node.args[0] if node.op == "stop" else node,
+        replace=precise,
+    )
+
+
+def _statistics(values: Sequence[Node], gradients: Sequence[Node]) -> list[Node]:
+    """The results of passes over a row that both directions make.
+
+    What follows from them is computed again. It is cheap, and a product that had one more use
+    might no longer be fused with a sum, which would change the forward pass's last bit.
+    """
+    varying = varying_nodes(ordered(values), {"var", "position"})
+
+    def surely_needs(node: Node) -> Sequence[Node]:
+        return () if node.op == "loop" else node.args[::2] if is_rare(node) else node.args
+
+    found = {
+        node
+        for node in ordered(values, children=surely_needs)
+        if (node.op in REDUCTIONS or node.op == "item" or is_rare(node))
+        and node.free
+        and node not in varying
+    }
+    return frontier(gradients, found.__contains__)
+
+
+def _read_as_numbers(roots: Sequence[Node]) -> set[int]:
+    """The variables that count for more than the outcome of a test, that for NaN included."""
+
+    def operands(node: Node) -> Sequence[Node]:
+        return () if node.op in CONDITIONS else node.args[node.op == "strict" :]
+
+    return {node.payload for node in ordered(roots, children=operands) if node.op == "var"}
+
+
+def _pieces(
+    roots: Sequence[Node], tested: frozenset[int], inputs: int
+) -> tuple[Node, list[tuple[Node, ...]]] | None:
+    """The few forms that `roots` take, free of the variables `tested`, and which one holds.
+
+    That number may depend only on the first `inputs` variables.
+    """
+
+    def spelled(node: Node) -> Node:
+        if node.op == "strict" and node.args[0].free & tested:
+            return select(node.args[0] == node.args[0], node.args[1], NAN)
+        return node
+
+    def tests(graphs: Sequence[Node]) -> list[Node]:
+        return frontier(graphs, lambda node: node.op in CONDITIONS and bool(node.free & tested))
+
+    def folded(node: Node) -> Node:
+        return NAN if node.op in _PASSING_NAN and any(arg is NAN for arg in node.args) else node
+
+    def number(graphs: Sequence[Node]) -> Node:
+        for test in tests(graphs)[:1]:
+            sides = (rewrite(graphs, folded, {test: flag(side)}) for side in (True, False))
+            return select(test, *map(number, sides))
+        key = tuple(map(id, graphs))  # `==` on nodes is a graph
+        return ZERO + pieces.setdefault(key, (len(pieces), tuple(graphs)))[0]
+
+    if len(ordered(roots)) > _MOST_NODES:
+        return None
+    roots = rewrite(roots, spelled)
+    if len(found := tests(roots)) > _MOST_TESTS or any(
+        isinstance(name, str) or name >= inputs for test in found for name in test.free
+    ):
+        return None
+    pieces: dict[Shape, tuple[int, tuple[Node, ...]]] = {}
+    which = number(roots)
+    return (which, [form for _, form in pieces.values()]) if len(pieces) <= MOST_PIECES else None
+
+
+def _chosen(number: Node, choices: Sequence[Node]) -> Node:
+    earlier = reversed(list(enumerate(choices[:-1])))
+    return functools.reduce(
+        lambda rest, each: select(number == each[0], each[1], rest), earlier, choices[-1]
+    )
+
+
+@memoized
+def on_arrays(backward: Program, given: tuple[bool, ...]) -> Program:
+    """A backward half for the cotangents that are `given`, with each kept value a plain input."""
+    kept = len(backward.handover.extents) if backward.handover else 0
+    missing = [i for i, has in enumerate(given, backward.inputs - kept - len(given)) if not has]
+    left = [i for i in range(backward.inputs) if i not in missing]
+    replace = {var(i): ZERO for i in missing} | {var(i): var(k) for k, i in enumerate(left)}
+
+    def rule(node: Node) -> Node:  # a cotangent that is missing adds nothing, whatever the slope
+        return ZERO if node.op == "mul" and node.args[0] is ZERO and missing else node
+
+    outputs = rewrite(backward.outputs, rule, replace)
+    return program(len(left), outputs, backward.like, backward.row_depth)
