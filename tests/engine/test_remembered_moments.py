@@ -52,14 +52,17 @@ def test_the_backward_pass_takes_over_the_moments_of_its_forward_pass(wanted):
     y, cotangent = f(*values), torch.randn(5, 64)
     recomputed = torch.autograd.grad(y, inputs, cotangent, create_graph=True)
     assert_close(torch.autograd.grad(y, inputs, cotangent, retain_graph=True), recomputed)
-    block = y.grad_fn.kept.block
-    block[:] = bytes(len(block))
+    y.grad_fn.saved_tensors[-1].data.zero_()
     assert not any(each.any() for each in torch.autograd.grad(y, inputs, cotangent))
 
 
-def test_moments_are_computed_again_for_an_input_that_comes_back_in_another_order():
+def test_kept_moments_fit_an_input_that_comes_back_in_another_order():
     torch.manual_seed(0)
     x, bias = torch.randn(3, 8, 16), torch.randn(8, 16, requires_grad=True)
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.mT.contiguous().mT, lambda t: t):
+
+    def reordered(t):
+        return t.transpose(0, -1).contiguous().transpose(0, -1)
+
+    with torch.autograd.graph.saved_tensors_hooks(reordered, lambda t: t):
         y = f(x, bias=bias)
     assert_close(*(torch.autograd.grad(each, bias, x) for each in (y, f(x, bias=bias))))

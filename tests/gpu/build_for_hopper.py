@@ -6,6 +6,7 @@ import re
 from triton.backends.compiler import GPUTarget
 
 import ogive as og
+from ogive.targets import handover
 from ogive.targets.geometry import NUMBER, dense
 from ogive.targets.gpu.launch import compile_kernel
 from ogive.targets.gpu.plan import Plan
@@ -25,7 +26,17 @@ def formula(f, *names):
     return f._family.program(names)
 
 
+def halves(name, program, x):
+    split = handover.choose(program, (True,), [x])
+    outputs = Plan(split.forward, [x]).outputs
+    return {
+        f"{name}, keeping": (split.forward, [x]),
+        f"{name}, on kept": (split.backward, [x, *outputs]),
+    }
+
+
 CASES = {
+    **halves("relu", formula(og.relu), array(2**24)),
     "flat": (formula(og.gelu), [array(2**24)]),
     "half": backward(formula(og.snake, "alpha"), array(2**24, dtype="bfloat16"), NUMBER),
     "double": (formula(og.mish), [array(2**24, dtype="float64")]),

@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ogive.graph.calls import inline_calls
-from ogive.graph.node import CONDITIONS, NAN, REDUCTIONS, ZERO, Node, flag, is_rare, select, var
+from ogive.graph.node import (
+    CONDITIONS,
+    NAN,
+    REDUCTIONS,
+    ZERO,
+    Node,
+    const,
+    flag,
+    is_rare,
+    select,
+    var,
+)
 from ogive.graph.program import Extent, Handover, Program, Shape, program
 from ogive.graph.walk import frontier, ordered, rewrite, varying_nodes
 from ogive.memo import memoized
@@ -60,7 +72,7 @@ def split(whole: Program, wanted: tuple[bool, ...], options: Options) -> Split |
         if not whole.has_rows and tested and (found := _pieces(gradients, tested, whole.inputs)):
             number, pieces = found
             kept, dropped = {number: Extent.ELEMENT}, dropped | tested
-            gradients = [_chosen(var(vjp.inputs), each) for each in zip(*pieces, strict=True)]
+            gradients = _chosen(var(vjp.inputs), pieces)
     else:
         gradients = rewrite(gradients, replace={n: var(i) for i, n in enumerate(kept, vjp.inputs)})
     if not kept and not dropped:
@@ -124,8 +136,8 @@ def _read_as_numbers(roots: Sequence[Node]) -> set[int]:
 
 def _pieces(
     roots: Sequence[Node], tested: frozenset[int], inputs: int
-) -> tuple[Node, list[tuple[Node, ...]]] | None:
-    """The few forms that `roots` take, free of the variables `tested`, and which one holds.
+) -> tuple[Node, dict[int, Sequence[Node]]] | None:
+    """The number of the form that `roots` take, and those few forms, which are free of `tested`.
 
     That number may depend only on the first `inputs` variables.
     """
@@ -145,8 +157,14 @@ def _pieces(
         for test in tests(graphs)[:1]:
             sides = (rewrite(graphs, folded, {test: flag(side)}) for side in (True, False))
             return select(test, *map(number, sides))
-        key = tuple(map(id, graphs))  # `==` on nodes is a graph
-        return ZERO + pieces.setdefault(key, (len(pieces), tuple(graphs)))[0]
+        for known, form in pieces.items():
+            if all(map(operator.is_, form, graphs)):
+                return const(known)
+        # NaN has both bits set, which takes a processor one step.
+        is_nan = all(graph is NAN for graph in graphs)
+        new = next(i for i in itertools.count(3 if is_nan else 0) if i not in pieces)
+        pieces[new] = graphs
+        return const(new)
 
     if len(ordered(roots)) > _MOST_NODES:
         return None
@@ -155,16 +173,17 @@ def _pieces(
         isinstance(name, str) or name >= inputs for test in found for name in test.free
     ):
         return None
-    pieces: dict[Shape, tuple[int, tuple[Node, ...]]] = {}
+    pieces: dict[int, Sequence[Node]] = {}
     which = number(roots)
-    return (which, [form for _, form in pieces.values()]) if len(pieces) <= MOST_PIECES else None
+    return (which, pieces) if max(pieces) < MOST_PIECES else None
 
 
-def _chosen(number: Node, choices: Sequence[Node]) -> Node:
-    earlier = reversed(list(enumerate(choices[:-1])))
-    return functools.reduce(
-        lambda rest, each: select(number == each[0], each[1], rest), earlier, choices[-1]
-    )
+def _chosen(number: Node, pieces: dict[int, Sequence[Node]]) -> list[Node]:
+    *others, last = pieces
+    results = list(pieces[last])
+    for each in reversed(others):
+        results = [select(number == each, *two) for two in zip(pieces[each], results, strict=True)]
+    return results
 
 
 @memoized

@@ -12,7 +12,7 @@ from ogive.targets import geometry
 from ogive.targets.geometry import PACKED, PER_BYTE, Layout
 
 # Below these, to make and hold one more array takes longer than the work that it saves.
-LEAST_ELEMENTS = 1 << 14
+LEAST_ELEMENTS = 10_000
 _LEAST_CHANNEL_WORK = 20_000  # operations
 _SHORTEST_ROW = 32
 _QUADRATURE_POINTS = 100

@@ -120,7 +120,7 @@ class Planner(abc.ABC):
         ]
         main = stages.main[: len(results)]
         kept_channels: dict[Node, Buffer] = {}
-        if program.kept:
+        if program.handover and program.kept:
             values = zip(
                 stages.main[len(main) :], self._kept, program.handover.extents, strict=True
             )

@@ -129,7 +129,7 @@ def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]
                 (None, None, *results) if len(results) == len(wanted) else _spread(results, wanted)
             )
         if split and torch.compiler.is_compiling() and not views:
-            inputs = [v.tensor(values[-1]) if type(v) is Dropped else v for v in inputs]
+            inputs = kept.as_tensors(inputs, inputs[program.inputs].new_zeros(0))
             return _spread(adapter.operator.run(vjp, inputs), wanted)
     return _recorded_backward(ctx, *cotangents, saved=values)
 
@@ -156,7 +156,7 @@ def _recorded_backward(
     if all(cotangent is None for cotangent in cotangents):
         return (None,) * (2 + len(wanted))
     saved = saved or _saved(ctx)[2]
-    values = tuple(v.tensor(saved[-1]) if type(v) is Dropped else v for v in saved[: len(wanted)])
+    values = kept.as_tensors(saved[: len(wanted)], saved[-1])
     given, values, views = _given(values, cotangents[: len(program.like)], views)
     inputs = list(inward(values, views, torch.movedim) if views else values)
     if split is not None and split.order:

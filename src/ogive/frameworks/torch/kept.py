@@ -17,7 +17,7 @@ from ogive.graph.program import Shape
 from ogive.targets.geometry import PER_BYTE
 
 _orders: list[Shape] = []
-_FIRST_MARK = 2  # a copy of an anchor may have stride 0 or 1
+_FIRST_MARK = 1 << 30  # far above the stride that a copy of an anchor gets
 
 
 class Dropped(NamedTuple):
@@ -28,9 +28,13 @@ class Dropped(NamedTuple):
     strides: Shape
     device: torch.device
 
-    def tensor(self, anchor: Tensor) -> Tensor:
-        """Zeros in its shape, with no memory, whose gradient goes to the anchor."""
-        return anchor.sum().to(self.dtype).expand(self.shape)
+
+def as_tensors(values: Sequence[Any], anchor: Any) -> tuple[Any, ...]:
+    """With zeros for those that are dropped, which take no memory and hang on the anchor."""
+    return tuple(
+        anchor.sum().to(each.dtype).expand(each.shape) if type(each) is Dropped else each
+        for each in values
+    )
 
 
 def mark(order: Shape) -> int:

@@ -216,13 +216,8 @@ class PackedArray(Array):
 
     def store(self, value: Value, spot: Spot) -> None:
         lanes, builder = self.lanes, self.builder
-        numbers = builder.fptosi(value, lanes.vector(INT32))
-        # Each bit becomes the sign of a half word, and one instruction collects signs.
-        low, high = (builder.shl(numbers, lanes.constant(n, numbers.type)) for n in (15, 30))
         halves = ir.VectorType(ir.IntType(16), 2 * lanes.count)
-        signs = builder.icmp_signed(
-            "<", builder.bitcast(builder.or_(low, high), halves), halves(None)
-        )
+        signs = builder.icmp_signed("<", builder.bitcast(self._spread(value), halves), halves(None))
         packed = builder.bitcast(signs, ir.VectorType(BYTE, lanes.count // PER_BYTE))
         pointer = self._bytes(spot)[0]
         if spot.mask is None:
@@ -231,6 +226,21 @@ class PackedArray(Array):
             mask = lanes.pick(spot.mask, spot.mask, range(0, lanes.count, PER_BYTE))
             name = f"llvm.masked.store.{mangle(packed.type)}.p0"
             lanes.call(name, ir.VoidType(), packed, pointer, INT32(1), mask)
+
+    def _spread(self, value: Value) -> Value:
+        """Each of a number's bits all over a half word. One instruction collects their signs.
+
+        This is done to the constants under the selects, which then become bitwise operations.
+        """
+        lanes, builder, words = self.lanes, self.builder, self.lanes.vector(INT32)
+        if isinstance(value, ir.SelectInstr):
+            return builder.select(value.cond, self._spread(value.lhs), self._spread(value.rhs))
+        number = builder.fptosi(value, words)
+        low, high = (builder.and_(number, lanes.constant(bit, words)) for bit in (1, 2))
+        return builder.or_(
+            builder.mul(low, lanes.constant(0xFFFF, words)),
+            builder.mul(high, lanes.constant(-0x8000, words)),
+        )
 
     def _bytes(self, spot: Spot) -> tuple[Value, Value]:
         """The byte in which a vector of adjacent elements starts, and its place in that byte."""
