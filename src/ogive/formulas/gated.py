@@ -21,6 +21,11 @@ class GatedUnit(Formula[...]):
 
     def __init__(self, formula: Formula[...], name: str | None = None) -> None:
         self.formula = formula
+        for taken in formula.defaults.keys() & {"axis", "gate_first"}:
+            raise ValueError(
+                f"{formula.name} has a parameter named {taken}, which a gated unit needs for "
+                "itself. Rename that parameter."
+            )
         gate, value = (parameters.free_name(each, formula.defaults) for each in ("gate", "value"))
 
         def body(x: Real, /, **params: Real) -> Real:
@@ -80,7 +85,7 @@ class GatedUnit(Formula[...]):
                 f"{self.name} splits axis {axis} in two, but its length is {length}. Choose "
                 "an axis of even length, or pass the gate and the value as two arrays."
             )
-        if adapter.needs_halves(x):
+        if not adapter.can_pair_halves(x):
             before = (slice(None),) * axis
             first = labelled.like(given, x[(*before, slice(half))], (axis,))
             second = labelled.like(given, x[(*before, slice(half, None))], (axis,))

@@ -1,28 +1,23 @@
-"""One adapter for each array library, found from an array's type without importing any library.
-
-An adapter has `call(family, variant, values)`, for arrays and Python numbers, and the helpers
-`asarray`, `moveaxis`, `promote`, `is_concrete` and `needs_halves`. Where a reshape is costly, it
-also has `call_directly(family, variant, values, views)`, which may return None.
-"""
+"""One `Adapter` for each array library, found from an array's type without importing any."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from types import ModuleType
 from typing import Any, TypeVar
 
 from numpy import ndarray
 
 from ogive.frameworks import labelled, symbols
 from ogive.frameworks import numpy as numpy_adapter
+from ogive.frameworks.adapter import Adapter
 from ogive.frameworks.views import Views, inward, outward
 from ogive.graph.node import Node
 from ogive.graph.program import Family
 
 T = TypeVar("T")
 _NUMPY_TYPES = (ndarray, float, int)
-_adapters: dict[type, ModuleType] = {}  # to spare each call an import statement
+_adapters: dict[type, Adapter] = {}  # to spare each call an import statement
 
 
 def call(family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[Any]:
@@ -35,10 +30,8 @@ def call_on_views(
 ) -> Sequence[Any]:
     """The results of a program that takes its arrays rearranged."""
     adapter = adapter_for(values)
-    if hasattr(adapter, "call_directly"):
-        results = adapter.call_directly(family, variant, values, views)
-        if results is not None:
-            return results
+    if (results := adapter.call_without_reshaping(family, variant, values, views)) is not None:
+        return results
     results = adapter.call(family, variant, inward(values, views, _moveaxis))
     return [outward(y, views[i], _moveaxis) for i, y in enumerate(results, len(values))]
 
@@ -57,19 +50,19 @@ def _moveaxis(array: Any, source: int, destination: int) -> Any:
     return adapter_for((array,)).moveaxis(array, source, destination)
 
 
-def adapter_for(values: Sequence[Any]) -> ModuleType:
+def adapter_for(values: Sequence[Any]) -> Adapter:
     """The adapter for the first framework array among `values`, or else NumPy's."""
     if _is_compiling():  # Dynamo traces this function, and would guard on the table
         import ogive.frameworks.torch.dynamo as dynamo
 
-        return _search(values) or dynamo
+        return _search(values) or dynamo.ADAPTER
     adapter = _adapters.get(type(values[0]))
     if adapter is None and (adapter := _search(values[:1])):
         _adapters[type(values[0])] = adapter
-    return adapter or _search(values[1:]) or numpy_adapter
+    return adapter or _search(values[1:]) or numpy_adapter.ADAPTER
 
 
-def _search(values: Sequence[Any]) -> ModuleType | None:
+def _search(values: Sequence[Any]) -> Adapter | None:
     # Dynamo follows import statements, but not importlib.
     for value in values:
         if type(value) in _NUMPY_TYPES:
@@ -77,16 +70,16 @@ def _search(values: Sequence[Any]) -> ModuleType | None:
         if hasattr(value, "__torch_function__"):
             import ogive.frameworks.torch as torch_adapter
 
-            return torch_adapter
+            return torch_adapter.ADAPTER
         if type(value) is Node:
-            return symbols
+            return symbols.ADAPTER
         jax = sys.modules.get("jax")
         if jax and (isinstance(value, jax.Array) or hasattr(value, "__jax_array__")):
             import ogive.frameworks.jax as jax_adapter
 
-            return jax_adapter
+            return jax_adapter.ADAPTER
         if labelled.has_labels(value):
-            return labelled
+            return labelled.ADAPTER
     return None
 
 

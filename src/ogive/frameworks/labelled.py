@@ -9,46 +9,12 @@ from typing import Any
 import numpy as np
 
 from ogive.frameworks import numpy as numpy_adapter
+from ogive.frameworks.adapter import Adapter
 from ogive.graph.program import Family
-
-moveaxis = np.moveaxis
 
 
 def has_labels(value: Any) -> bool:
     return hasattr(value, "attrs") and hasattr(value, "__array_ufunc__")
-
-
-def asarray(value: Any) -> Any:
-    if hasattr(value, "data_vars"):
-        raise TypeError("a Dataset has no axis to work along. Pass one of its variables.")
-    return np.asarray(value)
-
-
-def promote(x: Any, other: Any) -> Any:
-    if isinstance(x.dtype, np.dtype) and isinstance(other.dtype, np.dtype):
-        return x.astype(np.result_type(x.dtype, other.dtype))
-    return x
-
-
-def is_concrete(value: Any) -> bool:
-    """Aligning fills gaps with NaN, so a NaN in a result says nothing about the arguments."""
-    return False
-
-
-def needs_halves(packed: Any) -> bool:
-    """As two labelled arrays, they align with the parameters."""
-    return True
-
-
-def call(family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[Any]:
-    ufunc = _Ufunc(family, variant, values)
-    arrays = [_operand(value) for value in values if not isinstance(value, int | float)]
-    for array in filter(_handles_ufuncs, arrays):
-        results = array.__array_ufunc__(ufunc, "__call__", *arrays)
-        if results is not NotImplemented:
-            return results if ufunc.nout > 1 else (results,)
-    kinds = " and ".join(dict.fromkeys(type(array).__name__ for array in arrays))
-    raise TypeError(f"{kinds} cannot be aligned with each other. Convert them to one library.")
 
 
 def _operand(value: Any) -> Any:
@@ -74,8 +40,8 @@ class _Ufunc:
     def __call__(self, *arrays: Any) -> Any:
         rest = iter(arrays)
         values = [v if isinstance(v, int | float) else next(rest) for v in self._values]
-        run = call if any(map(_handles_ufuncs, values)) else numpy_adapter.call
-        results = run(self._family, self._variant, values)
+        adapter = ADAPTER if any(map(_handles_ufuncs, values)) else numpy_adapter.ADAPTER
+        results = adapter.call(self._family, self._variant, values)
         return tuple(results) if self.nout > 1 else results[0]
 
 
@@ -108,3 +74,39 @@ def like(x: Any, result: Any, axes: Sequence[int] = ()) -> Any:
     if len(labels) == 1:
         return pandas.Series(result, *labels, name=x.name if x.ndim == 1 else None)
     return pandas.DataFrame(result, *labels) if labels else result
+
+
+class LabelledAdapter(Adapter):
+    def moveaxis(self, array: Any, source: Any, destination: Any) -> Any:
+        return np.moveaxis(array, source, destination)
+
+    def call(self, family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[Any]:
+        ufunc = _Ufunc(family, variant, values)
+        arrays = [_operand(value) for value in values if not isinstance(value, int | float)]
+        for array in filter(_handles_ufuncs, arrays):
+            results = array.__array_ufunc__(ufunc, "__call__", *arrays)
+            if results is not NotImplemented:
+                return results if ufunc.nout > 1 else (results,)
+        kinds = " and ".join(dict.fromkeys(type(array).__name__ for array in arrays))
+        raise TypeError(f"{kinds} cannot be aligned with each other. Convert them to one library.")
+
+    def asarray(self, value: Any) -> Any:
+        if hasattr(value, "data_vars"):
+            raise TypeError("a Dataset has no axis to work along. Pass one of its variables.")
+        return np.asarray(value)
+
+    def promote(self, x: Any, other: Any) -> Any:
+        if isinstance(x.dtype, np.dtype) and isinstance(other.dtype, np.dtype):
+            return x.astype(np.result_type(x.dtype, other.dtype))
+        return x
+
+    def is_concrete(self, value: Any) -> bool:
+        """Aligning fills gaps with NaN, so a NaN in a result says nothing about the arguments."""
+        return False
+
+    def can_pair_halves(self, packed: Any) -> bool:
+        """As two labelled arrays, they align with the parameters."""
+        return False
+
+
+ADAPTER = LabelledAdapter()

@@ -8,27 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ogive.frameworks.adapter import Adapter
 from ogive.frameworks.errors import unsupported_dtype
 from ogive.graph.program import ROW, Family, Program
 from ogive.targets.geometry import ITEM_SIZES, NUMBER, Layout
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
-
-asarray, moveaxis = np.asanyarray, np.moveaxis
-
-
-def promote(x: Any, other: Any) -> Any:
-    return x.astype(np.result_type(x, other), copy=False)
-
-
-def is_concrete(value: Any) -> bool:
-    return True
-
-
-def needs_halves(packed: Any) -> bool:
-    """A result is masked if either of its halves is, which is the rule for two arrays."""
-    return _is_masked(packed)
 
 
 def refuse_masked(values: Sequence[Any], name: str) -> None:
@@ -42,16 +28,6 @@ def refuse_masked(values: Sequence[Any], name: str) -> None:
 
 def _is_masked(value: Any) -> bool:
     return hasattr(value, "mask") and isinstance(value, np.ma.MaskedArray)  # np.ma loads slowly
-
-
-def call(family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[Any]:
-    program, first = family.program(variant), values[0]
-    if type(first) is np.ndarray and first.ndim:
-        try:
-            return program.memo[_Call](*map(_signature, values))(values)
-        except _NotReady:
-            pass
-    return run(program, values)
 
 
 class _NotReady(Exception):
@@ -149,3 +125,33 @@ def _layout(dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ..
     if not _is_readable(dtype, strides):
         raise _NotReady
     return Layout(dtype.name, shape, tuple(stride // dtype.itemsize for stride in strides))
+
+
+class NumPyAdapter(Adapter):
+    def asarray(self, value: Any) -> Any:
+        return np.asanyarray(value)
+
+    def moveaxis(self, array: Any, source: Any, destination: Any) -> Any:
+        return np.moveaxis(array, source, destination)
+
+    def call(self, family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[Any]:
+        program, first = family.program(variant), values[0]
+        if type(first) is np.ndarray and first.ndim:
+            try:
+                return program.memo[_Call](*map(_signature, values))(values)
+            except _NotReady:
+                pass
+        return run(program, values)
+
+    def promote(self, x: Any, other: Any) -> Any:
+        return x.astype(np.result_type(x, other), copy=False)
+
+    def is_concrete(self, value: Any) -> bool:
+        return True
+
+    def can_pair_halves(self, packed: Any) -> bool:
+        """A result is masked if either of its halves is, which is the rule for two arrays."""
+        return not _is_masked(packed)
+
+
+ADAPTER = NumPyAdapter()

@@ -10,36 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ogive.frameworks.adapter import Adapter
 from ogive.frameworks.errors import mixed_libraries, unsupported_dtype
 from ogive.frameworks.jax import primitive
 from ogive.graph.program import Family, Program
 from ogive.memo import recent
 from ogive.targets.geometry import ITEM_SIZES
-
-asarray, moveaxis = jnp.asarray, jnp.moveaxis
-
-
-def promote(x: jax.Array, other: jax.Array) -> jax.Array:
-    dtype = jnp.result_type(x, other)
-    if dtype.itemsize < 4 and not jnp.issubdtype(x.dtype, jnp.floating):
-        return x  # half precision may not hold it, and `call` gives it the default float
-    return x.astype(dtype)
-
-
-def is_concrete(value: jax.Array) -> bool:
-    """Whether reading the value neither breaks a trace nor waits for a device."""
-    return not isinstance(value, jax.core.Tracer) and all(
-        d.platform == "cpu" for d in value.devices()
-    )
-
-
-def needs_halves(packed: jax.Array) -> bool:
-    return False
-
-
-def call(family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[jax.Array]:
-    ready = [v if type(v) is float or isinstance(v, jax.Array) else _convert(v) for v in values]
-    return _compiled(family.program(variant))(*ready)
 
 
 def _convert(value: Any) -> Any:
@@ -69,3 +45,29 @@ def _compiled(program: Program) -> Any:
         return [result.astype(dtype) for result in primitive.apply(program, floats)]
 
     return jax.jit(ogive)
+
+
+class JaxAdapter(Adapter):
+    def asarray(self, value: Any) -> Any:
+        return jnp.asarray(value)
+
+    def moveaxis(self, array: Any, source: Any, destination: Any) -> Any:
+        return jnp.moveaxis(array, source, destination)
+
+    def call(self, family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[jax.Array]:
+        ready = [v if type(v) is float or isinstance(v, jax.Array) else _convert(v) for v in values]
+        return _compiled(family.program(variant))(*ready)
+
+    def promote(self, x: jax.Array, other: jax.Array) -> jax.Array:
+        dtype = jnp.result_type(x, other)
+        if dtype.itemsize < 4 and not jnp.issubdtype(x.dtype, jnp.floating):
+            return x  # half precision may not hold it, and `call` gives it the default float
+        return x.astype(dtype)
+
+    def is_concrete(self, value: jax.Array) -> bool:
+        return not isinstance(value, jax.core.Tracer) and all(
+            d.platform == "cpu" for d in value.devices()
+        )
+
+
+ADAPTER = JaxAdapter()

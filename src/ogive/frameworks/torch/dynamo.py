@@ -18,24 +18,8 @@ from ogive.frameworks import numpy as numpy_adapter
 from ogive.frameworks.torch import autograd, conversions, operator, routes
 from ogive.graph.program import Family
 
-asarray, moveaxis, promote = np.asarray, np.moveaxis, numpy_adapter.promote
 _NUMBERS = (int, float)
 _in_graphs: dict[str, Family] = {}  # a graph holds only the key, and we cannot tell when it is gone
-
-
-def is_concrete(value: Any) -> bool:
-    return isinstance(value, _NUMBERS) and has_static_value(value)
-
-
-def needs_halves(packed: Any) -> bool:
-    return False
-
-
-def call(family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[Any]:
-    if not any(isinstance(value, np.ndarray) for value in values):
-        return [float(y) for y in _on_numbers(family.key, variant, *_fixed(values)).split()]
-    tensors = [torch.from_numpy(v) if isinstance(v, np.ndarray) else v for v in values]
-    return [result.numpy() for result in in_graph(family.key, variant, *tensors)]
 
 
 @torch.compiler.allow_in_graph
@@ -88,4 +72,24 @@ def _store(function: Callable[..., Any], *arguments: Any) -> str:
 @torch.compiler.assume_constant_result
 def _on_numbers(key: str, variant: Hashable, *values: float) -> str:
     """As text, which Dynamo takes for a constant, while it would try to guard a tuple."""
-    return " ".join(map(repr, numpy_adapter.call(Family.find(key), variant, values)))
+    return " ".join(map(repr, numpy_adapter.ADAPTER.call(Family.find(key), variant, values)))
+
+
+class TracedNumPyAdapter(numpy_adapter.NumPyAdapter):
+    def asarray(self, value: Any) -> Any:
+        return np.asarray(value)
+
+    def call(self, family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[Any]:
+        if not any(isinstance(value, np.ndarray) for value in values):
+            return [float(y) for y in _on_numbers(family.key, variant, *_fixed(values)).split()]
+        tensors = [torch.from_numpy(v) if isinstance(v, np.ndarray) else v for v in values]
+        return [result.numpy() for result in in_graph(family.key, variant, *tensors)]
+
+    def is_concrete(self, value: Any) -> bool:
+        return isinstance(value, _NUMBERS) and has_static_value(value)
+
+    def can_pair_halves(self, packed: Any) -> bool:
+        return True
+
+
+ADAPTER = TracedNumPyAdapter()

@@ -97,12 +97,8 @@ def _is_plain(definition: Definition) -> bool:
 @functools.cache
 def _plain_definitions() -> set[str]:
     from ogive.catalogue import get_formula
-    from ogive.formulas import parameters
 
-    graphs = []
-    for f in map(get_formula, _PLAIN):
-        symbols, _ = parameters.symbols(f.name, f.defaults, parameters.all_of(f.defaults), first=1)
-        graphs.append(f.inline(var(0), symbols))
+    graphs = [f._family.program(()).outputs[0] for f in map(get_formula, _PLAIN)]
     return {repr(node.payload) for node in ordered(graphs) if node.op == "call"}
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import linecache
 import struct
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,7 +34,9 @@ def _function(kernel: Kernel) -> Any:
     )  # Triton reads it
     scope = {"tl": tl, "__name__": __name__}
     exec(compile(text, name, "exec"), scope)
-    return triton.jit(scope["kernel"])
+    function = triton.jit(scope["kernel"])
+    weakref.finalize(function, linecache.cache.pop, name, None)
+    return function
 
 
 def compile_kernel(kernel: Kernel, target: Any = None) -> Any:
