@@ -42,6 +42,8 @@ __all__ = [
     "ndtr",
     "pi",
     "precise",
+    "product_or_zero",
+    "rarely",
     "round",
     "sigmoid",
     "sign",
@@ -50,6 +52,7 @@ __all__ = [
     "softplus",
     "sqrt",
     "stop_gradient",
+    "straight_through",
     "sum",
     "tanh",
     "where",
@@ -93,11 +96,33 @@ def _choice(
 _where = _choice("where", lambda yes, no, test: select(test, yes, no), strict_in=slice(2, 3))
 _max, _min = _choice("max", ops.maximum), _choice("min", ops.minimum)
 _clip = _choice("clip", ops.clip)
+_rarely = _choice(
+    "rarely", lambda yes, no, test: ops.unlikely(test, yes, no), strict_in=slice(2, 3)
+)
+_product_or_zero = _choice("product_or_zero", ops.damp)
+_straight_through = _choice(
+    "straight_through", lambda value, other: stop_gradient(value) + ops.vanish(other)
+)
 
 
 def where(test: Real, if_true: Real, if_false: Real) -> Real:
     """`if_true if test else if_false`, without adding a path for the tracer to follow."""
     return _where(if_true, if_false, test)  # the first array sets the result's dtype
+
+
+def rarely(test: Real, if_true: Real, if_false: Real) -> Real:
+    """`where`, for a test that is seldom true. CPU kernels skip `if_true` while it is false."""
+    return _rarely(if_true, if_false, test)
+
+
+def product_or_zero(a: Real, b: Real) -> Real:
+    """a · b, but 0 where b is 0, even if a is infinite."""
+    return _product_or_zero(a, b)
+
+
+def straight_through(value: Real, surrogate: Real) -> Real:
+    """`value`, with the derivatives of `surrogate`, whose own value is not computed."""
+    return _straight_through(value, surrogate)
 
 
 def max(a: Real, b: Real) -> Real:

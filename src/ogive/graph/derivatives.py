@@ -48,7 +48,8 @@ def partials(root: Node, variables: Sequence[Node], held: Collection[Node] = ())
     for node in reversed(wrappers):
         if is_rare(node):
             careful = _sweep_backward(node.args[1], variables, held)
-            results = [ops.rarely(node.args[0], *two) for two in zip(careful, results, strict=True)]
+            pairs = zip(careful, results, strict=True)
+            results = [make("select", node.args[0], *two, payload=node.payload) for two in pairs]
         else:
             results = [ops.strict(node.args[0], result) for result in results]
     return results

@@ -19,7 +19,7 @@ from ogive.graph import ops
 from ogive.graph.calls import inline_calls
 from ogive.graph.derivatives import derivative, push_forward, times, total
 from ogive.graph.features import Feature, features
-from ogive.graph.node import ONE, ZERO, Node, flag, hole, is_const, is_rare, make, select
+from ogive.graph.node import ONE, ZERO, Node, flag, hole, is_const, is_second_form, make, select
 from ogive.graph.pieces import Pieces, U, fill, moves, side
 from ogive.graph.walk import ordered, rewrite
 from ogive.memo import recent
@@ -194,7 +194,7 @@ def value_alone(root: Node) -> Node:
     """The graph without its surrogates, and without its branches for NaN and overflow in U."""
 
     def rule(node: Node) -> Node:
-        if node.op == "stop" or (moves(node) and (node.op == "strict" or is_rare(node))):
+        if node.op == "stop" or (moves(node) and (node.op == "strict" or is_second_form(node))):
             return node.args[-1]
         return ZERO if node.op == "vanish" else node
 

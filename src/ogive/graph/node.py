@@ -175,7 +175,7 @@ _nodes_lock = fork_safe_lock()
 def make(op: str, *args: Node, payload: Any = None) -> Node:
     """The one node for this operation, or a simpler node with the same value."""
     count_step()
-    simpler = _simplify(op, args) if args else None
+    simpler = _simplify(op, args, payload) if args else None
     if simpler is not None:
         return simpler
     key = (op, repr(payload) if op == "const" else payload, *map(id, args))
@@ -266,6 +266,11 @@ def is_const(node: Node, value: float) -> bool:
 
 
 def is_rare(node: Node) -> bool:
+    return node.op == "select" and node.payload is not None
+
+
+def is_second_form(node: Node) -> bool:
+    """Whether it is a rare select between two forms of one function."""
     return node.op == "select" and node.payload == "rare"
 
 
@@ -303,7 +308,7 @@ _FOLD: dict[str, Callable[..., Any]] = {
 } | {"div": np.divide, "sqrt": np.sqrt, "floor": np.floor, "round": np.rint, "fmod": np.fmod}
 
 
-def _simplify(op: str, args: tuple[Node, ...]) -> Node | None:
+def _simplify(op: str, args: tuple[Node, ...], payload: Any) -> Node | None:
     a, b = args[0], args[-1]
     if op in _FOLD and all(arg.op == "const" for arg in args):
         with np.errstate(all="ignore"):
@@ -341,7 +346,7 @@ def _simplify(op: str, args: tuple[Node, ...]) -> Node | None:
             return other if known.payload == (op == "and") else known
         case "select" if a.op == "flag" or args[1] is b:
             return args[1] if a.payload else b
-        case "select" if a.op == "not":
+        case "select" if a.op == "not" and payload != "unlikely":
             return make(op, a.args[0], b, args[1])
     return None
 

@@ -5,7 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from ogive.graph.node import INF, NAN, ONE, Node, Operand, apply, hole, make, number, select
+from ogive.graph.node import (
+    INF,
+    NAN,
+    ONE,
+    Node,
+    Operand,
+    apply,
+    condition,
+    hole,
+    make,
+    number,
+    select,
+)
 from ogive.graph.primitives import (  # noqa: F401
     NORMAL_PEAK,
     atan,
@@ -90,6 +102,11 @@ def rarely(test: Node, if_true: Operand, if_false: Operand) -> Node:
     Kernels skip the first wherever no element needs it, and moments leave it out.
     """
     return make("select", test, number(if_true), number(if_false), payload="rare")
+
+
+def unlikely(test: Operand, if_true: Operand, if_false: Operand) -> Node:
+    """Like `rarely`, but the branches may be different functions, so moments keep both."""
+    return make("select", condition(test), number(if_true), number(if_false), payload="unlikely")
 
 
 def horner(x: Node, coefficients: Sequence[Operand]) -> Node:

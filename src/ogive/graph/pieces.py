@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from enum import IntEnum
 
 from ogive.graph.derivatives import derivative
-from ogive.graph.node import INF, ZERO, Node, flag, hole, is_rare, make, number, select
+from ogive.graph.node import INF, ZERO, Node, flag, hole, is_second_form, make, number, select
 from ogive.graph.primitives import PRIMITIVES, Kind
 from ogive.graph.walk import frontier, ordered, rewrite
 
@@ -121,8 +121,8 @@ class Pieces:
             children = self.children(node)
             conditions = [used[node]] * len(children)
             if node.op == "select" and children:
-                taken = flag(False) if is_rare(node) else used[node] & node.args[0]
-                conditions[1:] = taken, used[node] if is_rare(node) else used[node] & ~node.args[0]
+                test = flag(False) if is_second_form(node) else node.args[0]
+                conditions[1:] = used[node] & test, used[node] & ~test
             for child, condition in zip(children, conditions, strict=True):
                 used[child] = used[child] if used[child] is condition else used[child] | condition
         return used
