@@ -9,12 +9,13 @@ import pytest
 import ogive as og
 
 CATALOGUE = """
-    apl atan bent_identity celu elu entmax15 exp gaussian geglu gelu gelu_tanh glu hard_mish
-    hard_shrink hard_sigmoid hard_swish hard_tanh identity inv_softplus isrlu isru jump_relu
-    k_sparse laplace leaky_relu log_sigmoid log_softmax maxout mish prelu quick_gelu rational reglu
-    relu relu2 relu6 selu sigmoid silu sin sinc snake snake_beta soft_exponential soft_shrink
-    softmax softplus softsign sparse_plus sparse_sigmoid sparsemax squareplus srelu star_relu step
-    swiglu swish tanh tanh_shrink threshold tlu xielu
+    apl atan bent_identity celu clamped_swiglu derf dyt elu entmax15 exp finer gaussian geglu gelu
+    gelu_tanh glu hard_mish hard_shrink hard_sigmoid hard_swish hard_tanh identity inv_softplus
+    isrlu isru jump_relu k_sparse laplace layer_norm leaky_relu log_sigmoid log_softmax maxout mish
+    poly_norm poly_relu prelu quantize quick_gelu rational reglu relu relu2 relu6 rms_norm selu
+    sigmoid silu sin sinc snake snake_beta soft_cap soft_exponential soft_shrink softmax softplus
+    softsign sparse_plus sparse_sigmoid sparsemax spike squareplus srelu star_relu step swiglu swish
+    tanh tanh_shrink threshold tlu xielu
 """
 TOOLS = "Formula TraceError activation gain gated get math moments names normalized plot tailor"
 LAYERS = "Activation BiasReluNorm BiasSELUNorm Gated KSparse Maxout Normalized RReLU scale_prior"
@@ -25,8 +26,8 @@ PUBLIC = {
     "ogive": f"{CATALOGUE} {TOOLS}",
     "ogive.math": """
         abs amax atan ceil clip cos e erf erfc exp expm1 exprel floor inf log log1p log1prel max
-        mean min nan ndtr pi precise round sigmoid sign sin sinc softplus sqrt stop_gradient sum
-        tanh where
+        mean min nan ndtr pi precise product_or_zero rarely round sigmoid sign sin sinc softplus
+        sqrt stop_gradient straight_through sum tanh where
     """,
     "ogive.torch": f"{LAYERS} {NETWORKS} {FOR_TORCH}",
     "ogive.flax": f"{LAYERS} {NETWORKS} {FOR_JAX}",

@@ -5,7 +5,7 @@ import sys as _sys
 from ogive import math
 from ogive.catalogue import gated, get, names
 from ogive.catalogue.algebraic import bent_identity, isrlu, isru, softsign, squareplus
-from ogive.catalogue.coefficients import apl, rational
+from ogive.catalogue.coefficients import apl, poly_relu, rational
 from ogive.catalogue.exponential import (
     celu,
     elu,
@@ -18,8 +18,9 @@ from ogive.catalogue.exponential import (
     softplus,
     xielu,
 )
-from ogive.catalogue.glu import geglu, glu, reglu, swiglu
-from ogive.catalogue.periodic import sin, sinc, snake, snake_beta
+from ogive.catalogue.glu import clamped_swiglu, geglu, glu, reglu, swiglu
+from ogive.catalogue.norms import derf, dyt, layer_norm, poly_norm, rms_norm
+from ogive.catalogue.periodic import finer, sin, sinc, snake, snake_beta
 from ogive.catalogue.piecewise import (
     hard_mish,
     hard_shrink,
@@ -52,11 +53,13 @@ from ogive.catalogue.sigmoidal import (
     quick_gelu,
     sigmoid,
     silu,
+    soft_cap,
     swish,
     tanh,
     tanh_shrink,
 )
 from ogive.catalogue.simplex import entmax15, log_softmax, softmax, sparsemax
+from ogive.catalogue.surrogates import quantize, spike
 from ogive.formulas import Formula, activation
 from ogive.graph.node import TraceError
 from ogive.plotting import plot
@@ -76,9 +79,13 @@ __all__ = [
     "atan",
     "bent_identity",
     "celu",
+    "clamped_swiglu",
+    "derf",
+    "dyt",
     "elu",
     "entmax15",
     "exp",
+    "finer",
     "gain",
     "gated",
     "gaussian",
@@ -99,6 +106,7 @@ __all__ = [
     "jump_relu",
     "k_sparse",
     "laplace",
+    "layer_norm",
     "leaky_relu",
     "log_sigmoid",
     "log_softmax",
@@ -109,13 +117,17 @@ __all__ = [
     "names",
     "normalized",
     "plot",
+    "poly_norm",
+    "poly_relu",
     "prelu",
+    "quantize",
     "quick_gelu",
     "rational",
     "reglu",
     "relu",
     "relu2",
     "relu6",
+    "rms_norm",
     "selu",
     "sigmoid",
     "silu",
@@ -123,6 +135,7 @@ __all__ = [
     "sinc",
     "snake",
     "snake_beta",
+    "soft_cap",
     "soft_exponential",
     "soft_shrink",
     "softmax",
@@ -131,6 +144,7 @@ __all__ = [
     "sparse_plus",
     "sparse_sigmoid",
     "sparsemax",
+    "spike",
     "squareplus",
     "srelu",
     "star_relu",

@@ -30,6 +30,18 @@ def apl(x: Real, a: Real = (0.0, 0.0), b: Real = (-1.0, 1.0)) -> Real:
     return rarely(x < -1e30, far_left, math.max(x, 0) + sum(hinges))
 
 
+@activation(learned=["a"], shared=["a"])
+def poly_relu(x: Real, a: Real = (0.0, 1 / 3, 1 / 3, 1 / 3)) -> Real:
+    """Σᵢ aᵢ max(0, x)ⁱ for i = 0, 1, …. The slope at 0 is 0.
+
+    Zhuo et al. 2024, Polynomial Composition Activations.
+    """
+    positive, total = math.max(x, 0), 0
+    for coefficient in reversed(a):
+        total = math.product_or_zero(positive, total) + coefficient
+    return total
+
+
 def _dominant_power(y: Real, q: Sequence[Real]) -> list[Real]:
     """For each j from 1 up, whether j ≤ k, where the largest term of 1 + Σ |qⱼ| yʲ has power k."""
     largest, records = 1, []

@@ -10,11 +10,13 @@ from ogive.catalogue import (
     coefficients,
     exponential,
     glu,
+    norms,
     periodic,
     piecewise,
     selection,
     sigmoidal,
     simplex,
+    surrogates,
 )
 from ogive.formulas import Formula, GatedUnit, activation, per_formula
 
@@ -22,11 +24,13 @@ _MODULES = (
     algebraic,
     coefficients,
     exponential,
+    norms,
     periodic,
     piecewise,
     selection,
     sigmoidal,
     simplex,
+    surrogates,
 )
 _FUNCTIONS: dict[str, Any] = {
     name: value
@@ -59,6 +63,8 @@ _ALIASES = {
     "relu2": ["relu_squared", "squared_relu"],
     "threshold": ["thresholded_relu"],
     "k_sparse": ["top_k"],
+    "dyt": ["dynamic_tanh"],
+    "derf": ["dynamic_erf"],
 }
 
 

@@ -79,3 +79,16 @@ def snake_beta(x: Real, alpha: Real = 1.0, beta: Real = 1.0) -> Real:
     Lee et al. 2022, BigVGAN: A Universal Neural Vocoder with Large-Scale Training.
     """
     return x + ops.sin(_angle(x, alpha)) ** 2 / beta
+
+
+@activation
+def finer(x: Real, omega: Real = 30.0) -> Real:
+    """sin(ω (|x| + 1) x). The second derivative at 0 is 0.
+
+    The derivative is exact, as in the authors' code with `scale_req_grad=True`.
+
+    Liu et al. 2024, FINER: Flexible Spectral-Bias Tuning in Implicit Neural Representation by
+    Variable-Periodic Activation Functions.
+    """
+    angle = omega * (abs(x) + 1) * x
+    return math.where(abs(angle) < math.inf, math.sin(angle), 0)

@@ -45,6 +45,28 @@ def tanh_shrink(x: Real) -> Real:
     return x - ops.tanh(x)
 
 
+def _soft_cap_slope(x: Real, cap: Real) -> Real:
+    return math.tanh.derivative()(x * (1 / cap))
+
+
+def _soft_cap_in_cap(x: Real, cap: Real) -> Real:
+    t = x * (1 / cap)
+    if abs(t) < 1:  # the two terms of the other form cancel near 0
+        return t * math.tanh(t) ** 2 - tanh_shrink(t)
+    return math.tanh(t) - math.product_or_zero(t, _soft_cap_slope(x, cap))
+
+
+@activation(
+    derivative={"x": _soft_cap_slope, "cap": _soft_cap_in_cap},
+    smooth=True,
+    domains={"cap": POSITIVE},
+)
+def soft_cap(x: Real, cap: Real = 30.0) -> Real:
+    """cap · tanh(x / cap), which is x for an infinite cap. Gemma 2 limits its logits with it."""
+    t = x * (1 / cap)
+    return x if abs(t) < 1e-10 else cap * math.tanh(t)
+
+
 def _score_residual(x: Real, mu: Real, sigma: Real, z: Real) -> Real:
     """(x − μ)/σ − z. Near x = 0, where z's roundings outweigh those of x, no step here rounds."""
     centre = mu / sigma
