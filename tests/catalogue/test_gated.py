@@ -73,3 +73,10 @@ def test_limits_and_nan(lib):
     expected = [0, -np.inf, np.nan, np.nan]
     np.testing.assert_array_equal(lib.run(og.swiglu, gate, value), expected)
     np.testing.assert_array_equal(lib.run(og.swiglu, np.concatenate([value, gate])), expected)
+
+
+@pytest.mark.needs("autodiff")
+def test_nan_in_the_value_reaches_the_gradient_where_the_gate_is_flat(lib):
+    x = np.float32([np.nan, -1])
+    assert np.isnan(lib.run(lib.grad(og.reglu), x)).all()
+    assert np.isnan(lib.run(lib.grad(og.reglu, (0, 1)), x[1:], x[:1])).all()

@@ -323,3 +323,10 @@ def test_symbolic_trace():
         assert_close((got, gradients(got, inputs)), (expected, gradients(expected, inputs)))
     with pytest.raises(TypeError, match=r"torch\.fx\.wrap"):
         torch.fx.symbolic_trace(Module(ROWS["softmax"]))
+
+
+def test_a_slope_that_an_export_cannot_carry_is_nan():
+    x, alpha = torch.tensor([-math.inf]), torch.zeros(1, requires_grad=True)
+    y = torch.export.export(Module(og.prelu), (x, alpha)).module()(x, alpha)
+    assert y == 0
+    assert torch.autograd.grad(y, alpha)[0].isnan()

@@ -28,6 +28,9 @@ class Recorder:
     def where(self, test, yes, no):
         return np.where(test, yes, no)
 
+    def max(self, a, b):
+        return np.maximum(a, b)
+
     def stop_gradient(self, x):
         return x
 

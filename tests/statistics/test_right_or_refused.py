@@ -73,6 +73,7 @@ CASES = {
     "nested jumps": lambda m, x, a: step(m, m.abs(x + step(m, x - a)) - 0.9),
     "a notch": lambda m, x, a: step(m, 0.01 - m.erf(noted(m, 5 * (x - a))) ** 2),
     "a peak of squares": lambda m, x, a: ((((1 + noted(m, x - a) ** 2) ** -16) ** 16) ** 16) ** 16,
+    "branches that touch": lambda m, x, a: m.max(x - a, m.tanh(x - a)),
     "0/0 at 0": lambda m, x, a: m.sin(x - a) / noted(m, x - a),
 }
 

@@ -102,5 +102,5 @@ class GatedUnit(Formula[...]):
         symbols, count = parameters.symbols(self.name, self.defaults, variant[0], first=1)
         first, second = (ops.row_sum(select(j == ops.POSITION, var(0), 0)) for j in range(2))
         gate, value = (first, second) if variant[1] else (second, first)
-        result = self.formula(gate, **symbols) * value
+        result = ops.strict(value, self.formula(gate, **symbols) * value)
         return program(count, [select(ops.POSITION == 0, result, 0)], [ROW], variant[2])

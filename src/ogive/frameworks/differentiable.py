@@ -175,8 +175,14 @@ def _spelled(node: Node, args: Sequence[Node]) -> Node:
             return select(abs(x) < 0.5, ops.tanh(x), sign * (1 - 2 * ops.sigmoid(-2 * sign * x)))
         case "damp":
             is_infinite = abs(x) == INF
-            if 0 in y.free:  # a factor that has reached its limit has no slope left
+            is_parameter = bool(node.args[1].free) and 0 not in node.args[1].free
+            if 0 in y.free and not is_parameter:  # a factor at its limit has no slope left
                 limit = make("floor", y)
                 y = select(is_infinite & (limit == y), limit, y)
-            return select(is_infinite & (y == 0), 0, x) * y
+            is_lost = is_infinite & (y == 0)
+            product = select(is_lost, 0, x) * y
+            if not is_parameter:
+                return product
+            # The slope in a parameter is infinite there. The root of its square has slope NaN.
+            return select(is_lost, ops.sqrt(select(is_lost, y, 1) ** 2), product)
     return make(node.op, *args, payload=node.payload)

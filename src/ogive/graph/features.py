@@ -28,6 +28,7 @@ class Feature(NamedTuple):
     used: Node  # the condition under which it matters
     may_vanish: Node
     is_astray: Node  # whether a switch is not on the side that the piece assumes
+    is_corner: bool  # whether it is a switch at which the function does not jump
 
     @property
     def may_be_singular(self) -> bool:
@@ -68,6 +69,8 @@ def features(pieces: Pieces) -> list[Feature]:
         for side, g in pieces.switches.items()
         for distance in _distances(pieces, side)
     }
+    jumping = pieces.sides_with_jumps(pieces.function)
+    corners = {g for side, g in pieces.switches.items() if side not in jumping}
     return [
         Feature(
             kind,
@@ -76,6 +79,7 @@ def features(pieces: Pieces) -> list[Feature]:
             condition,
             left[g].may_vanish | right[g].may_vanish,
             astray[g] if kind is Kind.SWITCH else flag(False),
+            kind is Kind.SWITCH and g in corners,
         )
         for (kind, g), condition in used.items()
     ]

@@ -140,18 +140,21 @@ class Pieces:
         return fill(roots, new)
 
     def is_absolute_value(self, node: Node) -> bool:
-        if node.op != "select" or node.args[0].op != "lt":
+        switch = self._switch_of(node)
+        return switch is not None and switch is node.args[1] and node.args[2] is -switch
+
+    def is_corner(self, node: Node) -> bool:
+        """Whether it chooses between branches that meet, as abs, max and min do."""
+        if (switch := self._switch_of(node)) is None:
             return False
-        test, yes, no = node.args
-        return self.given.get(test.args[1]) is yes and no is -yes
+        _, yes, no = node.args
+        return switch is yes - no or switch is no - yes or self.is_absolute_value(node)
 
     def sides_with_jumps(self, root: Node) -> set[Node]:
-        """Those that `root` uses for more than an absolute value, or that other switches use."""
+        """Those that `root` uses for more than a corner, or that other switches use."""
 
         def children(node: Node) -> Sequence[Node]:
-            if self.is_absolute_value(node):
-                return [node.args[1]]
-            return node.args if self.varies(node) else ()
+            return node.args[self.is_corner(node) :] if self.varies(node) else ()
 
         in_switches = frozenset().union(*(switch.free for switch in self.switches.values()))
         reached = set(ordered([root], children=children))
@@ -159,6 +162,12 @@ class Pieces:
 
     def is_affine(self, node: Node) -> bool:
         return self.forms[node] <= Form.AFFINE
+
+    def _switch_of(self, node: Node) -> Node | None:
+        """The switch, if this is a select on whether one is positive."""
+        if node.op != "select" or node.args[0].op != "lt" or node.args[0].args[0] is not ZERO:
+            return None
+        return self.given.get(node.args[0].args[1])
 
 
 def line(affine: Node, at: Node = ZERO) -> tuple[Node, Node]:

@@ -109,9 +109,10 @@ class March:
         std = ops.sqrt(integrals.spread**2 + square)
         allowance = integrals.allowance(std)
         error = mean_error + square_error / (std + allowance)
-        steep, singular = self._hidden(part)
+        steep, singular, corner = self._hidden(part)
         steep |= flag(not self.is_fixed) & (longest < state.sliver)
-        sound = (error <= allowance) & ~steep & ~singular
+        is_smooth = (error <= allowance) & ~steep & ~singular
+        sound = is_smooth & ~corner
         is_sliver = flag(not self.is_fixed) & (part.width <= 1.5 * state.sliver)
 
         new_sides = self.switches.sides_after(right, hit, sides)
@@ -135,7 +136,9 @@ class March:
 
         # A sliver counts as it is. If it has no finite value, the panels after it speak for it.
         forced, resolution = is_sliver & ~sound, integrals.resolution
-        too_wide = forced & (part.width * ops.normal_density(left) > integrals.rule.doubt)
+        # A missed corner costs only the square of the width.
+        at_stake = select(is_smooth, part.width, 1) * part.width * ops.normal_density(left)
+        too_wide = forced & (at_stake > integrals.rule.doubt)
         follows = (
             (state.sliver > resolution)
             & (resolution <= part.width)
@@ -176,14 +179,17 @@ class March:
                 longest = select(used & (length < longest), length, longest)
         return longest
 
-    def _hidden(self, part: _Panel) -> tuple[Node, Node]:
-        """Whether a steep feature may hide in the panel; whether a singularity or a switch may."""
-        steep = singular = flag(False)
+    def _hidden(self, part: _Panel) -> tuple[Node, Node, Node]:
+        """What may hide in the panel: a steep feature; a singularity or a jump; a corner."""
+        steep = singular = corner = flag(False)
         for each in self.integrals.features:
             hidden = flag(False) if self._is_foreseen(each) else part.may_hide(each)
             is_singular = (each.may_vanish & each.may_be_singular) | (each.kind is Kind.SWITCH)
-            steep, singular = steep | (hidden & ~is_singular), singular | (hidden & is_singular)
-        return steep, singular
+            if each.is_corner:
+                corner |= hidden
+            else:
+                steep, singular = steep | (hidden & ~is_singular), singular | (hidden & is_singular)
+        return steep, singular, corner
 
 
 def _gain(part: _Panel, integrand: Integrand) -> tuple[Node, Node]:
