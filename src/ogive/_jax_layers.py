@@ -41,9 +41,12 @@ def with_constants(spec: Spec, learned: dict[str, Array]) -> dict[str, Array]:
     return learned | {name: jnp.asarray(values) for name, values in spec.fixed_per_channel}
 
 
-def cast(x: ArrayLike | None, dtype: DTypeLike | None) -> Any:
-    """An input in the dtype of the computation."""
-    return None if x is None else jnp.asarray(x, dtype)
+def apply(
+    spec: Spec, arrays: dict[str, Array], dtype: DTypeLike | None, *inputs: ArrayLike | None
+) -> Any:
+    """Compute a layer on the inputs that are given, in this dtype or with None in their own."""
+    x, *others = (jnp.asarray(each, dtype) for each in inputs if each is not None)
+    return spec.apply(x, arrays, *others)
 
 
 def rrelu(x: ArrayLike, lower: float, upper: float, key: Array | None) -> Array:

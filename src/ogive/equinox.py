@@ -16,11 +16,11 @@ with needs_extra("equinox"):
     from jax import Array
     from jax.typing import DTypeLike
 
-from ogive import _jax_layers as shared
+from ogive import _jax_layers as common
 from ogive import k_sparse, maxout
-from ogive.formulas import Formula
+from ogive.formulas.axes import Axis
 from ogive.layers import arguments, build, plain
-from ogive.layers.arguments import Learn
+from ogive.layers.arguments import Function, Names
 from ogive.layers.prior import scale_centre
 from ogive.layers.spec import Spec
 
@@ -41,9 +41,9 @@ __all__ = [
 ]
 
 # Equinox stores weights as (outputs, inputs, *kernel).
-gain_normal = partial(shared.gain_normal, in_axis=1, out_axis=0)
-gain_uniform = partial(shared.gain_uniform, in_axis=1, out_axis=0)
-gain_orthogonal = partial(shared.gain_orthogonal, out_axis=0)
+gain_normal = partial(common.gain_normal, in_axis=1, out_axis=0)
+gain_uniform = partial(common.gain_uniform, in_axis=1, out_axis=0)
+gain_orthogonal = partial(common.gain_orthogonal, out_axis=0)
 
 
 class _FormulaLayer(eqx.Module):
@@ -64,7 +64,7 @@ class _FormulaLayer(eqx.Module):
         self.params = {}
         for name, shape in self.spec.learned:
             drawn = next_key() if callable(starts[name]) else None
-            self.params[name] = shared.first_value(drawn, starts[name], shape, dtype or float)
+            self.params[name] = common.first_value(drawn, starts[name], shape, dtype or float)
 
     def __getattr__(self, name: str) -> Array:
         if name in vars(self).get("params", ()):
@@ -76,28 +76,32 @@ class _FormulaLayer(eqx.Module):
         return self.spec.in_use(self._arrays())
 
     def _arrays(self) -> dict[str, Array]:
-        return shared.with_constants(self.spec, self.params)
+        return common.with_constants(self.spec, self.params)
 
 
 class Activation(_FormulaLayer):
-    """An activation in which any parameter is fixed, learned and shared, or learned per channel."""
+    """A formula whose parameters are fixed or learned, and shared, per group or per channel."""
 
     def __init__(
         self,
-        f: Formula | str,
+        f: Function,
         features: int | None = None,
         *,
-        axis: int = 0,
-        learn: Learn = None,
+        axis: Axis = 0,
+        learn: Names = None,
+        shared: Names = None,
+        groups: int | None = None,
         dtype: DTypeLike | None = None,
         key: Array | None = None,
         **params: Any,
     ) -> None:
-        built = build.activation(f, features, axis, learn, shared.mark_all_traced(params))
-        super().__init__(built, dtype, key)
+        options = build.Options(
+            f, features, axis, learn, shared, groups, common.mark_all_traced(params)
+        )
+        super().__init__(build.activation(options), dtype, key)
 
-    def __call__(self, x: Array, *, key: Array | None = None) -> Array:
-        return self.spec.apply(x, self._arrays())
+    def __call__(self, x: Array, *others: Array, key: Array | None = None) -> Any:
+        return self.spec.apply(x, self._arrays(), *others)
 
 
 class Gated(_FormulaLayer):
@@ -105,21 +109,25 @@ class Gated(_FormulaLayer):
 
     def __init__(
         self,
-        f: Formula | str,
+        f: Function,
         features: int | None = None,
         *,
         axis: int = 0,
         gate_first: bool = False,
-        learn: Learn = None,
+        learn: Names = None,
+        shared: Names = None,
+        groups: int | None = None,
         dtype: DTypeLike | None = None,
         key: Array | None = None,
         **params: Any,
     ) -> None:
-        built = build.gated(f, features, axis, gate_first, learn, shared.mark_all_traced(params))
-        super().__init__(built, dtype, key)
+        options = build.Options(
+            f, features, axis, learn, shared, groups, common.mark_all_traced(params)
+        )
+        super().__init__(build.gated(options, gate_first), dtype, key)
 
     def __call__(self, x: Array, value: Array | None = None, *, key: Array | None = None) -> Array:
-        return self.spec.apply_gated(x, value, self._arrays())
+        return self.spec.apply(x, self._arrays(), *([] if value is None else [value]))
 
 
 class Normalized(_FormulaLayer):
@@ -127,7 +135,7 @@ class Normalized(_FormulaLayer):
 
     def __init__(
         self,
-        f: Formula | str,
+        f: Function,
         features: int,
         *,
         axis: int = 0,
@@ -139,23 +147,24 @@ class Normalized(_FormulaLayer):
         scale_init: Any = None,
         min_std: float = 1e-3,
         depth: int | None = None,
-        learn: Learn = None,
+        learn: Names = None,
+        shared: Names = None,
+        groups: int | None = None,
         dtype: DTypeLike | None = None,
         key: Array | None = None,
         **params: Any,
     ) -> None:
+        options = build.Options(
+            f, features, axis, learn, shared, groups, common.mark_all_traced(params)
+        )
         built = build.normalized(
-            f,
-            features,
-            axis,
-            learn,
-            shared.mark_all_traced(params),
+            options,
             bias=bias,
             scale=scale,
             softplus=softplus,
             norm_grad_block=norm_grad_block,
-            bias_init=shared.mark_traced(bias_init),
-            scale_init=shared.mark_traced(scale_init),
+            bias_init=common.mark_traced(bias_init),
+            scale_init=common.mark_traced(scale_init),
             min_std=min_std,
             depth=depth,
         )
@@ -206,13 +215,13 @@ class RReLU(eqx.Module):
         self, x: Array, *, key: Array | None = None, inference: bool | None = None
     ) -> Array:
         if self.inference if inference is None else inference:
-            return shared.rrelu(x, self.lower, self.upper, key=None)
+            return common.rrelu(x, self.lower, self.upper, key=None)
         if key is None:
             raise ValueError(
                 "RReLU draws its slopes at random in training. Pass a `key`, or switch the model "
                 "with `eqx.nn.inference_mode`."
             )
-        return shared.rrelu(x, self.lower, self.upper, key)
+        return common.rrelu(x, self.lower, self.upper, key)
 
 
 class Maxout(eqx.Module):
@@ -251,7 +260,7 @@ def scale_prior(model: Any, *, strength: float, train_size: int, kind: str = "no
         elif isinstance(layer, kinds):
             scales.append((layer.weight, 1.0))
     learned = [(raw, centre) for raw, centre in scales if raw is not None]
-    return shared.penalty(learned, strength, train_size, kind)
+    return common.penalty(learned, strength, train_size, kind)
 
 
 def weight_decay_mask(params: Any) -> Any:

@@ -20,12 +20,12 @@ with needs_extra("flax"):
     from jax import Array
     from jax.typing import DTypeLike
 
-from ogive import _jax_layers as shared
-from ogive import k_sparse, maxout
+from ogive import _jax_layers as common
+from ogive import get, k_sparse, maxout
 from ogive._jax_layers import gain_normal, gain_orthogonal, gain_uniform
-from ogive.formulas import Formula
+from ogive.formulas.axes import Axis
 from ogive.layers import build, plain
-from ogive.layers.arguments import Learn
+from ogive.layers.arguments import Function, Names, integer
 from ogive.layers.storage import raw_unit_scale
 
 __all__ = [
@@ -46,11 +46,13 @@ __all__ = [
 
 
 class _FormulaLayer(nn.Module):
-    f: Formula | str
+    f: Function
     features: int | None = None
     _: KW_ONLY
-    axis: int = -1
-    learn: Learn = None
+    axis: Axis = -1
+    learn: Names = None
+    shared: Names = None
+    groups: int | None = None
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
     params: Mapping[str, Any] = FrozenDict()
@@ -68,29 +70,39 @@ class _FormulaLayer(nn.Module):
 
         cls.__init__ = gathering_init  # type: ignore[method-assign]
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.f, str):  # a function may change, and a module would be adopted
+            object.__setattr__(self, "f", get(self.f))
+        super().__post_init__()
+
     @nn.nowrap
-    def _arrays(self, built: build.Built) -> dict[str, Array]:
+    def _options(self, features: int | None) -> build.Options:
+        params = common.mark_all_traced(self.params)
+        return build.Options(
+            self.f, features, self.axis, self.learn, self.shared, self.groups, params
+        )
+
+    @nn.nowrap
+    def _compute(self, built: build.Built, *inputs: Array | None) -> Any:
         spec, starts = built
         learned = {}
         for name, shape in spec.learned:
             learned[name] = self.param(name, _initializer(starts[name]), shape, self.param_dtype)
-        return shared.with_constants(spec, learned)
+        return common.apply(spec, common.with_constants(spec, learned), self.dtype, *inputs)
 
 
 def _initializer(start: Any) -> Any:
     if callable(start):
         return start  # untouched, since it may return a box from nn.with_partitioning
-    return lambda key, shape, dtype: shared.first_value(key, start, shape, dtype)
+    return lambda key, shape, dtype: common.first_value(key, start, shape, dtype)
 
 
 class Activation(_FormulaLayer):
-    """An activation in which any parameter is fixed, learned and shared, or learned per channel."""
+    """A formula whose parameters are fixed or learned, and shared, per group or per channel."""
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
-        params = shared.mark_all_traced(self.params)
-        built = build.activation(self.f, self.features, self.axis, self.learn, params)
-        return built[0].apply(shared.cast(x, self.dtype), self._arrays(built))
+    def __call__(self, x: Array, *others: Array) -> Any:
+        return self._compute(build.activation(self._options(self.features)), x, *others)
 
 
 class Gated(_FormulaLayer):
@@ -101,10 +113,7 @@ class Gated(_FormulaLayer):
 
     @nn.compact
     def __call__(self, x: Array, value: Array | None = None) -> Array:
-        params = shared.mark_all_traced(self.params)
-        built = build.gated(self.f, self.features, self.axis, self.gate_first, self.learn, params)
-        x, value = shared.cast(x, self.dtype), shared.cast(value, self.dtype)
-        return built[0].apply_gated(x, value, self._arrays(built))
+        return self._compute(build.gated(self._options(self.features), self.gate_first), x, value)
 
 
 class Normalized(_FormulaLayer):
@@ -122,29 +131,26 @@ class Normalized(_FormulaLayer):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
+        features = x.shape[integer("axis", self.axis)] if self.features is None else self.features
         built = build.normalized(
-            self.f,
-            x.shape[self.axis] if self.features is None else self.features,
-            self.axis,
-            self.learn,
-            shared.mark_all_traced(self.params),
+            self._options(features),
             bias=self.bias,
             scale=self.scale,
             softplus=self.softplus,
             norm_grad_block=self.norm_grad_block,
-            bias_init=shared.mark_traced(self.bias_init),
-            scale_init=shared.mark_traced(self.scale_init),
+            bias_init=common.mark_traced(self.bias_init),
+            scale_init=common.mark_traced(self.scale_init),
             min_std=self.min_std,
             depth=self.depth,
         )
-        return built[0].apply(shared.cast(x, self.dtype), self._arrays(built))
+        return self._compute(built, x)
 
 
 class BiasReluNorm(Normalized):
     """`Normalized(relu)`. By default it learns no scale, which ReLU would only pass through."""
 
     _: KW_ONLY
-    f: Formula | str = field(default="relu", init=False)
+    f: Function = field(default="relu", init=False)
     scale: bool = False
     min_std: float = 0.01
 
@@ -152,7 +158,7 @@ class BiasReluNorm(Normalized):
 class BiasSELUNorm(Normalized):
     """`Normalized(selu)`."""
 
-    f: Formula | str = field(default="selu", init=False)
+    f: Function = field(default="selu", init=False)
 
 
 class RReLU(nn.Module):
@@ -169,7 +175,7 @@ class RReLU(nn.Module):
     def __call__(self, x: Array, deterministic: bool | None = None) -> Array:
         deterministic = nn.merge_param("deterministic", self.deterministic, deterministic)
         key = None if deterministic else self.make_rng(self.rng_collection)
-        return shared.rrelu(x, *plain.slope_range(self.lower, self.upper), key)
+        return common.rrelu(x, *plain.slope_range(self.lower, self.upper), key)
 
 
 class Maxout(nn.Module):
@@ -214,7 +220,7 @@ def scale_prior(
             scales.append((stored[key], raw_unit_scale(layer.softplus)))
         elif isinstance(layer, nn.BatchNorm | nn.LayerNorm | nn.GroupNorm) and layer.use_scale:
             scales.append((stored[key], 1.0))
-    return shared.penalty(scales, strength, train_size, kind)
+    return common.penalty(scales, strength, train_size, kind)
 
 
 def weight_decay_mask(model: nn.Module, params: Any, *inputs: Any, **call_options: Any) -> Any:

@@ -7,13 +7,14 @@ from torch.testing import assert_close
 
 import ogive as og
 import ogive.torch as ogt
+from ogive.frameworks.views import SAME, View
 from ogive.layers.unit_weights import unit_weights
 from ogive.targets.geometry import Layout, NeedsCopy
 from tests.integration.torch_subjects import loss, step
 
 
 def channels(f):
-    return lambda x, p: f.per_channel(x, {"alpha": p}, 2)
+    return lambda x, p: f.on_views(x, {"alpha": p}, (SAME, View(inner=(1, 1)), SAME))
 
 
 def unit(w):

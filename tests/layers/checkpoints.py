@@ -15,6 +15,7 @@ from flax import nnx
 import ogive.flax
 import ogive.torch
 from tests.layers.drivers import Torch, normal
+from tests.layers.subjects import scaled
 
 PATH = Path(__file__).with_suffix(".json")
 
@@ -32,6 +33,10 @@ LAYERS = {
     # A tailored value that is not learned is not stored, so these pin `tailor` itself.
     "depth, fixed scale": ("Normalized", ["silu", 4], {"axis": 1, "depth": 20, "scale": False}),
     "depth, fixed bias": ("Normalized", ["relu", 4], {"axis": 1, "depth": 20, "bias": False}),
+    "groups": ("Activation", ["snake_beta", 4], {"axis": 1, "shared": "beta", "groups": 2}),
+    "lists in groups": ("Activation", ["rational", 4], {"axis": 1, "shared": "q", "groups": 2}),
+    "rows": ("Activation", [scaled, 4], {"axis": 1}),
+    "Normalized in groups": ("Normalized", ["prelu", 4], {"axis": 1, "groups": 2}),
     "Maxout": ("Maxout", [2], {"axis": 1}),
     "KSparse": ("KSparse", [2], {"axis": 1}),
 }

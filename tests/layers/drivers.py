@@ -39,7 +39,8 @@ class Torch:
         return self
 
     def __call__(self, *inputs):
-        return self.layer(*map(torch.tensor, inputs)).detach().numpy()
+        y = self.layer(*map(torch.tensor, inputs))
+        return (torch.stack(y) if isinstance(y, tuple) else y).detach().numpy()
 
     def gradients(self, x):
         """Of the sum of the outputs, in the input ("x") and in each parameter."""
@@ -89,7 +90,8 @@ class Linen(Jax):
         if kind in HOLD_PARAMETERS:
             channels = (layer.features or 1) * (2 if kind == "Gated" else 1)
             x = np.zeros((channels,) * 2, np.float32)
-            self.params = layer.lazy_init(jax.random.key(0), x).get("params", {})
+            count = len(ogive.get(layer.f).inputs) if kind == "Activation" else 1
+            self.params = layer.lazy_init(jax.random.key(0), *[x] * count).get("params", {})
 
     def apply(self, params, *inputs):
         return self.layer.apply({"params": params}, *inputs)

@@ -157,7 +157,6 @@ def clashing(x, axis=2.0):
     ("f", "options", "error", "message"),
     [
         ("rellu", {}, ValueError, "relu"),
-        ("softmax", {}, ValueError, "elementwise"),
         ("prelu", {"slope": 0.1}, TypeError, "'slope'.*alpha"),
         ("prelu", {"learn": ["slope"]}, ValueError, "'slope'.*alpha"),
         ("prelu", {"alpha": 1j}, TypeError, "real number"),

@@ -9,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import ogive.torch as ot
+from tests.layers.subjects import cell, scaled
 
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
 
@@ -23,6 +24,8 @@ def swapped_prelu():
 LAYERS = {
     "Activation": (lambda: ot.Activation("snake", 2), (2, 3)),
     "shared": (lambda: ot.Activation("prelu"), (2,)),
+    "groups": (lambda: ot.Activation("snake", 4, groups=2), (4, 3)),
+    "rows": (lambda: ot.Activation(scaled, 4, groups=2), (4, 3)),
     "Gated": (lambda: ot.Gated("swish", 2, learn=True), (4,)),
     "Normalized": (lambda: ot.Normalized("silu", 2), (2, 3)),
     "swapped": (swapped_prelu, (2, 3)),
@@ -76,3 +79,13 @@ def test_a_separate_gate_and_value():
     assert_close(by_opacus(layer, "ew", *inputs), by_loop(layer, *inputs))
     with pytest.raises(ValueError, match="first input alone"):
         by_opacus(layer, "hooks", *inputs)
+
+
+def test_several_outputs_and_an_input_that_the_samples_share():
+    torch.manual_seed(0)
+    layer, x, potential = ot.Activation(cell, 4, groups=2), torch.randn(3, 4), torch.randn(4)
+    layer.register_forward_pre_hook(lambda _, inputs: (*inputs, potential))
+    layer.register_forward_hook(lambda _, inputs, outputs: outputs[0] * outputs[1])
+    assert_close(by_opacus(layer, "ew", x), by_loop(layer, x))
+    with pytest.raises(ValueError, match="for one output"):
+        by_opacus(ot.Gated(cell), "hooks", x)

@@ -17,6 +17,7 @@ def network():
         ot.BiasSELUNorm(4, bias_init=lambda tensor: nn.init.normal_(tensor)),
         ot.Activation("elu", 4, alpha=[0.5, 1.0, 1.5, 2.0]),
         ot.Activation("isru", learn=True, alpha=0.5),
+        ot.Activation("snake_beta", 4, shared="beta", groups=2, alpha=[0.5, 2.0]),
         ot.Gated("swish", 2, learn=True),
         ot.Activation("leaky_relu", alpha=0.2),
     )

@@ -7,73 +7,82 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from ogive._jax_layers import cast
+from ogive._jax_layers import apply
 from ogive.flax.base import FormulaLayer, mark, mark_all
-from ogive.formulas import Formula
+from ogive.formulas.axes import Axis
 from ogive.layers import build
-from ogive.layers.arguments import Learn
+from ogive.layers.arguments import Function, Names
 
 
 class Activation(FormulaLayer):
-    """An activation in which any parameter is fixed, learned and shared, or learned per channel.
+    """A formula whose parameters are fixed or learned, and shared, per group or per channel.
+
+    A call takes the formula's inputs, and returns what the formula does.
 
     Args:
-        f: A formula or its name.
+        f: A formula, or anything else that `ogive.get` takes.
         features: The number of channels. With None, all channels share each parameter.
-        axis: The input's channel axis.
+        axis: The first input's channel axis, which is also the row of a formula that has one.
         learn: True, False or the names to learn. By default, those that `f` declares as learned.
+        shared: The same for the parameters that have one value for all channels.
+        groups: The other parameters have this many values, each for a run of neighbouring channels.
         dtype: The dtype of the computation and the output. By default, the input's.
         param_dtype: The dtype of the parameters.
         rngs: The random state for initializers.
-        **params: Values of `f`'s parameters, as numbers or per-channel arrays. A learned one
-            starts there, and may also be given an initializer such as `nnx.initializers.uniform()`.
+        **params: Values of `f`'s parameters, as numbers or arrays. A learned one starts there,
+            and may also be given an initializer such as `nnx.initializers.uniform()`.
             An `nnx.Param` becomes the layer's own, as the same object.
     """
 
     def __init__(
         self,
-        f: Formula | str,
+        f: Function,
         features: int | None = None,
         *,
-        axis: int = -1,
-        learn: Learn = None,
+        axis: Axis = -1,
+        learn: Names = None,
+        shared: Names = None,
+        groups: int | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs | None = None,
         **params: Any,
     ) -> None:
-        built = build.activation(f, features, axis, learn, mark_all(params))
-        super().__init__(built, dtype, param_dtype, rngs)
+        options = build.Options(f, features, axis, learn, shared, groups, mark_all(params))
+        super().__init__(build.activation(options), dtype, param_dtype, rngs)
 
-    def __call__(self, x: ArrayLike) -> Array:
-        return self.spec.apply(cast(x, self.dtype), self._arrays())
+    def __call__(self, x: ArrayLike, *others: ArrayLike) -> Any:
+        return apply(self.spec, self._arrays(), self.dtype, x, *others)
 
 
 class Gated(FormulaLayer):
     """f(gate) · value, called as `layer(gate, value)` or on one array packed along `axis`.
 
     A packed array has the value first, as for `jax.nn.glu`, unless `gate_first` is set.
-    `features` counts the output's channels. The other arguments are those of `Activation`.
+    `features` counts the output's channels. A formula of two inputs gives f(gate, value). The other
+    arguments are those of `Activation`.
     """
 
     def __init__(
         self,
-        f: Formula | str,
+        f: Function,
         features: int | None = None,
         *,
         axis: int = -1,
         gate_first: bool = False,
-        learn: Learn = None,
+        learn: Names = None,
+        shared: Names = None,
+        groups: int | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs | None = None,
         **params: Any,
     ) -> None:
-        built = build.gated(f, features, axis, gate_first, learn, mark_all(params))
-        super().__init__(built, dtype, param_dtype, rngs)
+        options = build.Options(f, features, axis, learn, shared, groups, mark_all(params))
+        super().__init__(build.gated(options, gate_first), dtype, param_dtype, rngs)
 
     def __call__(self, x: ArrayLike, value: ArrayLike | None = None) -> Array:
-        return self.spec.apply_gated(cast(x, self.dtype), cast(value, self.dtype), self._arrays())
+        return apply(self.spec, self._arrays(), self.dtype, x, value)
 
 
 class Normalized(FormulaLayer):
@@ -82,7 +91,7 @@ class Normalized(FormulaLayer):
     It uses no batch statistics, and is the same in training and evaluation.
 
     Args:
-        f: A formula or its name.
+        f: An elementwise formula, or anything that `ogive.get` makes one of.
         features: The number of channels.
         axis: The input's channel axis.
         bias, scale: Whether each is learned, per channel. If not, it stays at its start.
@@ -92,6 +101,7 @@ class Normalized(FormulaLayer):
             `nnx.initializers.normal()`. By default the bias starts at 0 and the scale in use at 1.
         min_std: The floor under the standard deviation.
         depth: Start from the bias and scale that suit a plain stack this deep (`ogive.tailor`).
+        shared, groups: As for `Activation`, but only for `f`'s own parameters.
         learn, dtype, param_dtype, rngs, **params: As for `Activation`.
     """
 
@@ -100,7 +110,7 @@ class Normalized(FormulaLayer):
 
     def __init__(
         self,
-        f: Formula | str,
+        f: Function,
         features: int,
         *,
         axis: int = -1,
@@ -112,18 +122,17 @@ class Normalized(FormulaLayer):
         scale_init: Any = None,
         min_std: float = 1e-3,
         depth: int | None = None,
-        learn: Learn = None,
+        learn: Names = None,
+        shared: Names = None,
+        groups: int | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs | None = None,
         **params: Any,
     ) -> None:
+        options = build.Options(f, features, axis, learn, shared, groups, mark_all(params))
         built = build.normalized(
-            f,
-            features,
-            axis,
-            learn,
-            mark_all(params),
+            options,
             bias=bias,
             scale=scale,
             softplus=softplus,
@@ -140,7 +149,7 @@ class Normalized(FormulaLayer):
             self.scale = nnx.data(None)
 
     def __call__(self, x: ArrayLike) -> Array:
-        return self.spec.apply(cast(x, self.dtype), self._arrays())
+        return apply(self.spec, self._arrays(), self.dtype, x)
 
 
 class BiasReluNorm(Normalized):

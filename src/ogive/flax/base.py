@@ -55,7 +55,12 @@ class FormulaLayer(nnx.Module):
         return self.spec.features
 
     @property
-    def axis(self) -> int:
+    def groups(self) -> int | None:
+        """The number of values of a parameter that is not shared, or None for one a channel."""
+        return self.spec.groups
+
+    @property
+    def axis(self) -> Any:
         """The input's channel axis."""
         return self.spec.axis
 

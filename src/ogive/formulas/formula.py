@@ -16,7 +16,7 @@ from ogive.formulas import axes, parameters
 from ogive.formulas.axes import Axis, RowVariant
 from ogive.formulas.parameters import Default, Symbols, Variant
 from ogive.formulas.saving import KerasConfig
-from ogive.frameworks.views import SAME, View, Views
+from ogive.frameworks.views import Views
 from ogive.graph import kinks, ops, rows
 from ogive.graph.calls import trusting
 from ogive.graph.derivatives import derivative
@@ -195,19 +195,6 @@ class Formula(KerasConfig, Generic[P]):
         else:
             results = frameworks.call_on_views(self._family, variant, values, views)
         return results[0] if self.outputs is None else tuple(results)
-
-    def per_channel(self, x: Real, others: Mapping[str, Real], after: int) -> Real:
-        """A call whose parameters end with the channels, which in its inputs have `after` axes
-        behind. They are the row, if there is one."""
-        whole, own = (
-            (View(depth=after), SAME) if self.has_rows else (SAME, View(inner=(1,) * after))
-        )
-        count = (
-            len(parameters.flatten(self.defaults, others)[1]) if self._has_lists else len(others)
-        )
-        inputs = len(self.inputs)
-        views = (whole,) * inputs + (own,) * (count + 1 - inputs) + (whole,) * (self.outputs or 1)
-        return self.on_views(x, others, views)
 
     def derivative(self, wrt: str = "x") -> Formula[P]:
         """The derivative in an argument, by default the first, or in one coefficient of a list,

@@ -10,14 +10,14 @@ from ogive.formulas.axes import axes_behind
 from ogive.formulas.formula import Formula, Real
 from ogive.formulas.parameters import Variant
 from ogive.frameworks import labelled
-from ogive.frameworks.views import ONE_MORE_AXIS, View
+from ogive.frameworks.views import ONE_MORE_AXIS, View, Views
 from ogive.graph import ops
 from ogive.graph.node import select, var
-from ogive.graph.program import ROW, Family, Program, program
+from ogive.graph.program import ROW, Family, Program, Shape, program
 
 
 class GatedUnit(Formula[...]):
-    """f(gate) · value. Make one with `ogive.gated`."""
+    """f(gate) · value, which `ogive.gated` makes, or f(gate, value) if f has two inputs."""
 
     def __init__(self, formula: Formula[...], name: str | None = None) -> None:
         self.formula = formula
@@ -29,8 +29,7 @@ class GatedUnit(Formula[...]):
         gate, value = (parameters.free_name(each, formula.defaults) for each in ("gate", "value"))
 
         def body(x: Real, /, **params: Real) -> Real:
-            factor = params.pop(value)
-            return formula(x, **params) * factor
+            return _joined(formula, x, params.pop(value), params)
 
         super().__init__(
             name or f"gated_{formula.name}",
@@ -62,8 +61,8 @@ class GatedUnit(Formula[...]):
             axis, value = value, None
         value = params.pop(self.inputs[1], None) if value is None else value
         if value is None:
-            return self._call_packed(x, axis, gate_first, params)
-        return self.apply(x, {self.inputs[1]: value, **params})
+            return self.on_packed(x, params, axis, gate_first)
+        return self.apply(x, {self.inputs[1]: value, **params}, axis)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, GatedUnit) and self.formula == other.formula
@@ -74,7 +73,10 @@ class GatedUnit(Formula[...]):
     def __reduce__(self) -> tuple[Any, ...]:
         return GatedUnit, (self.formula, self.name)
 
-    def _call_packed(self, x: Real, axis: int, gate_first: bool, params: dict[str, Real]) -> Real:
+    def on_packed(
+        self, x: Real, params: dict[str, Real], axis: int, gate_first: bool, views: Views = ()
+    ) -> Real:
+        """A call on the halves of x. `views` are those that `on_views` would take for them."""
         adapter = frameworks.adapter_for((x,))
         given, x = x, adapter.asarray(x)
         after = axes_behind(axis, x.ndim)
@@ -85,22 +87,39 @@ class GatedUnit(Formula[...]):
                 f"{self.name} splits axis {axis} in two, but its length is {length}. Choose "
                 "an axis of even length, or pass the gate and the value as two arrays."
             )
-        if not adapter.can_pair_halves(x):
+        if self.has_rows or not adapter.can_pair_halves(x):
             before = (slice(None),) * axis
             first = labelled.like(given, x[(*before, slice(half))], (axis,))
             second = labelled.like(given, x[(*before, slice(half, None))], (axis,))
             gate, value = (first, second) if gate_first else (second, first)
-            return self.apply(gate, {self.inputs[1]: value, **params})
+            others = {self.inputs[1]: value, **params}
+            return self.on_views(gate, others, views) if views else self.apply(gate, others, axis)
         # Rows of two, so that the gradient is written straight into one packed array.
         variant, values = parameters.flatten(self.defaults, params)
-        views = (View((length,), (2, half), after, after + 1), *[ONE_MORE_AXIS] * (len(values) + 1))
         values = [v if isinstance(v, int | float) else frameworks.asarray(v) for v in values]
-        packing = variant, gate_first, after + 1
-        return frameworks.call_on_views(self._packed, packing, (x, *values), views)[0]
+        own, result = [ONE_MORE_AXIS] * len(values), ONE_MORE_AXIS
+        split: Shape = (half,)
+        if views:
+            own = [View(view.outer, (*view.inner, 1)) for view in views[2 : 2 + len(values)]]
+            if views[0].inner:  # which splits the axis further
+                split = views[0].inner
+                result = View((half,), (1, *split), after, after + len(split))
+        depth = after + len(split)
+        views = (View((length,), (2, *split), after, depth), *own, *[result] * (self.outputs or 1))
+        packing = variant, gate_first, depth
+        results = frameworks.call_on_views(self._packed, packing, (x, *values), views)
+        return results[0] if self.outputs is None else tuple(results)
 
     def _packed_program(self, variant: tuple[Variant, bool, int]) -> Program:
         symbols, count = parameters.symbols(self.name, self.defaults, variant[0], first=1)
         first, second = (ops.row_sum(select(j == ops.POSITION, var(0), 0)) for j in range(2))
         gate, value = (first, second) if variant[1] else (second, first)
-        result = ops.strict(value, self.formula(gate, **symbols) * value)
-        return program(count, [select(ops.POSITION == 0, result, 0)], [ROW], variant[2])
+        results = _joined(self.formula, gate, value, symbols)
+        if self.outputs is None:
+            results = [ops.strict(value, results)]
+        outputs = [select(ops.POSITION == 0, result, 0) for result in results]
+        return program(count, outputs, [ROW] * len(outputs), variant[2])
+
+
+def _joined(f: Formula[...], gate: Real, value: Real, params: dict[str, Real]) -> Real:
+    return f(gate, **params) * value if f.is_unary else f(gate, value, **params)

@@ -1,16 +1,19 @@
 """Checks on a layer's arguments, made when it is built."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from ogive.catalogue import get
 from ogive.formulas import Formula
+from ogive.formulas.axes import Axis
 
-Learn = bool | str | Iterable[str] | None
+Function = Callable[..., Any] | str
+"""Whatever `ogive.get` takes."""
+Names = bool | str | Iterable[str] | None
+"""Some of a formula's parameters, all, none, or with None those that it declares."""
 Start = Any
 """A parameter's first value: an initializer, or an array that broadcasts to its shape. The array
 is NumPy's, unless it was `Traced`. A `Trainable` is the parameter itself."""
@@ -64,21 +67,50 @@ def integer(name: str, value: Any, *, at_least: int | None = None) -> int:
     return int(value)
 
 
-def formula(f: Formula | str, keywords: Collection[str], given: Collection[str]) -> Formula:
-    """The formula behind `f`, checked against the layer's keywords and the parameters given."""
-    found = get(f)
-    if not found.is_unary:
+def axes(axis: Any, f: Formula, features: int | None) -> Axis:
+    """One axis. A row may also have several, or with None all."""
+    if not f.has_rows or not (axis is None or isinstance(axis, tuple | list)):
+        return integer("axis", axis)
+    if axis is not None and len(axis) == 1:
+        return integer("axis", axis[0])
+    if features is not None:
         raise ValueError(
-            f"This layer needs an elementwise formula, and {f!r} works along an axis. "
-            "Call it as a function, or use the Gated, Maxout or KSparse layer."
+            f"`features` counts the channels on one axis, but axis={axis} is not one. Leave out "
+            f"`features`, so that each parameter has one value, or call {f.name} as a function "
+            "with parameters of any shape."
         )
-    check_names_are_free(found, found.defaults, lambda name: name in keywords)
+    return None if axis is None else tuple(integer("axis", each) for each in axis)
+
+
+def channel_count(features: Any) -> int | None:
+    """The keyword `features`."""
+    return None if features is None else integer("features", features, at_least=1)
+
+
+def group_count(groups: Any, features: int | None) -> int | None:
+    """The number of equal runs that the channels are split into."""
+    if groups is None:
+        return None
+    count = integer("groups", groups, at_least=1)
+    if features is None:
+        raise ValueError("`groups` splits the channels, so it needs their number. Set `features`.")
+    if features % count:
+        raise ValueError(
+            f"groups={count} does not divide features={features}. It is the number of groups, "
+            "which all have the same size, so choose a divisor."
+        )
+    return count
+
+
+def check_given(f: Formula, given: Iterable[str]) -> None:
+    """Refuse a keyword that is neither the layer's nor a parameter of its formula."""
     for name in given:
-        if name not in found.defaults:
+        if name in f.inputs:
+            raise TypeError(f"{name!r} is an input of {f.name}. Pass it when you call the layer.")
+        if name not in f.defaults:
             raise TypeError(
-                f"Unexpected keyword {name!r}: it is not one of this layer's, and {_offer(found)}."
+                f"Unexpected keyword {name!r}: it is not one of this layer's, and {_offer(f)}."
             )
-    return found
 
 
 def check_names_are_free(f: Formula, names: Iterable[str], taken: Callable[[str], bool]) -> None:
@@ -90,23 +122,26 @@ def check_names_are_free(f: Formula, names: Iterable[str], taken: Callable[[str]
         )
 
 
-def names_to_learn(f: Formula, learn: Learn, given: Mapping[str, Any]) -> set[str]:
-    """Resolve the `learn` keyword."""
-    if learn is None:
-        return {*f.learned, *(name for name in given if isinstance(given[name], Trainable))}
-    if isinstance(learn, bool):
-        return set(f.defaults) if learn else set()
-    if not isinstance(learn, Iterable):
-        raise TypeError(f"`learn` must be True, False or parameter names, not {learn!r}.")
-    names = [learn] if isinstance(learn, str) else list(learn)
-    for name in names:
+def names(keyword: str, value: Names, f: Formula, default: Iterable[str]) -> set[str]:
+    """The parameters of f that the keyword `learn` or `shared` chooses."""
+    if value is None:
+        return set(default)
+    if isinstance(value, bool):
+        return set(f.defaults) if value else set()
+    if not isinstance(value, Iterable):
+        raise TypeError(f"`{keyword}` must be True, False or parameter names, not {value!r}.")
+    chosen = [value] if isinstance(value, str) else list(value)
+    for name in chosen:
         if name not in f.defaults:
-            raise ValueError(f"Cannot learn {name!r}: {_offer(f)}.")
-    return set(names)
+            raise ValueError(f"`{keyword}` cannot name {name!r}: {_offer(f)}.")
+    return set(chosen)
 
 
-def start(name: str, value: Any, features: int | None, *, is_list: bool) -> Start:
-    """An initializer as it is, or numbers as an array whose last axis is the channels' or 1."""
+def start(name: str, value: Any, counts: Collection[int], why: str, *, is_list: bool) -> Start:
+    """An initializer as it is, or numbers as an array whose last length is 1 or in `counts`.
+
+    `why` ends the error message, with the reason for those counts.
+    """
     value = value.array if isinstance(value, Trainable) else constant(name, value)
     if callable(value):
         return value
@@ -114,12 +149,14 @@ def start(name: str, value: Any, features: int | None, *, is_list: bool) -> Star
     shape, own_axes = array.shape, int(is_list)
     if array.ndim == own_axes:
         array = array[..., None]
-    if array.ndim != own_axes + 1 or array.shape[-1] not in (1, features):
-        expected = "a list of n coefficients" if is_list else "a number"
-        per_channel = f"(n, {features})" if is_list else f"({features},)"
+    if array.ndim != own_axes + 1 or array.shape[-1] not in (1, *counts):
+        expected = ["a list of n coefficients" if is_list else "a number"]
+        expected += [
+            f"have shape (n, {count})" if is_list else f"have shape ({count},)"
+            for count in sorted({*counts} - {1})
+        ]
         raise ValueError(
-            f"{name!r} was given shape {shape}, but must be {expected}"
-            + (f" or have shape {per_channel}." if features else ", unless `features` is set.")
+            f"{name!r} was given shape {shape}, but must be {' or '.join(expected)}{why}."
         )
     return array
 

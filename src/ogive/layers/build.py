@@ -1,15 +1,18 @@
 """From a layer's keywords to its spec and its parameters' starts."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+import inspect
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 import ogive
-from ogive.formulas import Formula
-from ogive.layers import arguments
-from ogive.layers.arguments import Learn, Start, Trainable
+from ogive.formulas import Formula, GatedUnit, per_formula
+from ogive.formulas.axes import Axis
+from ogive.formulas.scores import OnScores
+from ogive.layers import arguments, channels
+from ogive.layers.arguments import Function, Names, Start, Trainable
 from ogive.layers.spec import Spec
 from ogive.layers.storage import UNBOUNDED, Reading, on_stored_values, raw_scale
 from ogive.statistics.moments import require_defined, require_moments
@@ -27,36 +30,92 @@ _NORMALIZED_KEYWORDS = _KEYWORDS | {
     *("softplus", "norm_grad_block", "min_std", "depth"),
 }
 
+_gated_unit = per_formula(GatedUnit)
 
-def activation(
-    f: Formula | str, features: int | None, axis: int, learn: Learn, params: Mapping[str, Any]
-) -> Built:
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments that every layer of a formula takes, as the user gave them."""
+
+    f: Function
+    features: int | None
+    axis: Axis
+    learn: Names
+    shared: Names
+    groups: int | None
+    params: Mapping[str, Any]
+
+
+class _Parameters:
+    """Which of a formula's parameters a layer learns, and how many values each has."""
+
+    def __init__(self, f: Formula, options: Options, keywords: Collection[str]) -> None:
+        # A formula's parameter may have one of these names, so long as the layer leaves it unset.
+        also = [name for name in ("shared", "groups") if getattr(options, name) is not None]
+        arguments.check_names_are_free(f, f.defaults, lambda name: name in (*keywords, *also))
+        arguments.check_given(f, options.params)
+        self.f, self.features = f, arguments.channel_count(options.features)
+        self.axis = arguments.axes(options.axis, f, self.features)
+        self.groups = arguments.group_count(options.groups, self.features)
+        held = [name for name, value in options.params.items() if isinstance(value, Trainable)]
+        self.learned = arguments.names("learn", options.learn, f, (*f.learned, *held))
+        self.shared = arguments.names("shared", options.shared, f, self.learned & {*f.shared})
+
+    def count(self, name: str) -> int:
+        """The number of values of a parameter that is learned."""
+        if self.features is None or name in self.shared:
+            return 1
+        return self.groups if self.groups and name in self.f.defaults else self.features
+
+    def start(self, name: str, value: Any) -> Start:
+        """What was given for a parameter, checked against the shapes that it may have."""
+        counts, why = [self.count(name)], ""
+        if self.features is None:
+            why = ", unless `features` is set"
+        elif name in self.shared:
+            why = ", as the channels share it. For more values, pass a `shared` that leaves it out"
+        elif name not in self.learned:
+            counts.append(self.features)
+        elif counts != [self.features]:
+            why = ", which is one value for each of the `groups`"
+        is_list = isinstance(self.f.defaults.get(name), tuple)
+        return arguments.start(name, value, counts, why, is_list=is_list)
+
+
+def activation(options: Options) -> Built:
     """An `Activation` layer."""
-    f = arguments.formula(f, _KEYWORDS, params)
-    learned = arguments.names_to_learn(f, learn, params)
-    return _assemble(f, f, features, axis, params, learned, _reflections(f.domains, learned))
+    f = ogive.get(options.f)
+    if isinstance(f, GatedUnit):  # which takes a packed array too
+        return gated(options, gate_first=False)
+    spec, starts = _on_scores(f, options) if isinstance(f, OnScores) else _plain(f, options)
+    counts = [shape[-1] for _, shape in spec.learned]
+    counts += [np.shape(values)[-1] for _, values in spec.fixed_per_channel]
+    if f.has_rows and spec.groups not in (None, 1, *counts):
+        raise ValueError(
+            f"`groups` sets how many values a parameter has, and this {f.name} layer has no "
+            "parameter that it applies to. It does not split the row: for statistics of each "
+            "group, reshape the input so that a group has an axis of its own."
+        )
+    return spec, starts
 
 
-def gated(
-    f: Formula | str,
-    features: int | None,
-    axis: int,
-    gate_first: bool,
-    learn: Learn,
-    params: Mapping[str, Any],
-) -> Built:
+def gated(options: Options, gate_first: bool) -> Built:
     """A `Gated` layer."""
-    f = arguments.formula(f, _GATED_KEYWORDS, params)
-    spec, starts = activation(f, features, axis, learn, params)
-    return replace(spec, function=ogive.gated(spec.function), gate_first=gate_first), starts
+    named = ogive.get(options.f)
+    f = named.formula if isinstance(named, GatedUnit) else named
+    if isinstance(f, OnScores) or not (f.is_unary or len(f.inputs) == 2):
+        raise ValueError(
+            "Gated needs an elementwise formula of one number, or a formula of a gate and a "
+            f"value, and {f.name} is neither. Use Activation for it."
+        )
+    arguments.integer("axis", options.axis)
+    spec, starts = _plain(f, options, _GATED_KEYWORDS)
+    function = _gated_unit(spec.function)
+    return replace(spec, activation=named, function=function, gate_first=gate_first), starts
 
 
 def normalized(
-    f: Formula | str,
-    features: int,
-    axis: int,
-    learn: Learn,
-    params: Mapping[str, Any],
+    options: Options,
     *,
     bias: bool,
     scale: bool,
@@ -68,12 +127,13 @@ def normalized(
     depth: int | None,
 ) -> Built:
     """A `Normalized` layer."""
-    f = arguments.formula(f, _NORMALIZED_KEYWORDS, params)
-    features = arguments.integer("features", features, at_least=1)
-    learned = arguments.names_to_learn(f, learn, params)
-    readings = _reflections(f.moment_domains, learned)
-    starts = _starts(f, features, params)
-    known = {name: each for name, each in starts.items() if _is_known(each)}
+    f = ogive.get(options.f)
+    f.require_unary()
+    features = arguments.integer("features", options.features, at_least=1)
+    held = _Parameters(f, options, _NORMALIZED_KEYWORDS)
+    readings = _reflections(f.moment_domains, held.learned)
+    starts = {name: held.start(name, value) for name, value in options.params.items()}
+    known = {n: channels.for_each_channel(a, features) for n, a in starts.items() if _is_known(a)}
     if scale_init is None:  # a formula may have moments at small scales only
         require_moments(f, 0.0, 1.0, known)
     else:
@@ -81,7 +141,7 @@ def normalized(
     for name, is_learned, init in (("bias", bias, bias_init), ("scale", scale, scale_init)):
         _check_init(name, is_learned, init, depth)
         if is_learned:
-            learned.add(name)
+            held.learned.add(name)
 
     values = {"bias": 0.0, "scale": 1.0}
     if depth is not None:
@@ -94,31 +154,55 @@ def normalized(
 
     min_std = arguments.constant("min_std", min_std)
     whole = ogive.normalized(f, min_std=min_std, norm_grad_block=norm_grad_block)
-    return _assemble(f, whole, features, axis, {**params, **values}, learned, readings)
+    return _assemble(whole, held, {**options.params, **values}, readings)
+
+
+def _plain(f: Formula, options: Options, keywords: Collection[str] = _KEYWORDS) -> Built:
+    held = _Parameters(f, options, keywords)
+    return _assemble(f, held, options.params, _reflections(f.domains, held.learned))
+
+
+def _on_scores(f: OnScores, options: Options) -> Built:
+    """Softmax and its kin have no parameters, and their settings are counts, such as `k`."""
+    try:
+        inspect.signature(f).bind(None, **options.params)
+    except TypeError as error:
+        raise TypeError(f"The keywords of this layer do not fit {f!r}: {error}.") from None
+    if "where" in options.params:
+        raise TypeError(f"A layer holds no mask. Call {f.name} as a function to pass `where`.")
+    for keyword, value in (("learn", options.learn), ("shared", options.shared)):
+        if value and value is not True:
+            raise ValueError(f"`{keyword}` cannot name {value!r}: {f.name} has no parameters.")
+    features = arguments.channel_count(options.features)
+    spec = Spec(
+        activation=f,
+        defaults=(),
+        function=f,
+        features=features,
+        axis=arguments.axes(options.axis, f, features),
+        learned=(),
+        fixed=tuple((n, arguments.integer(n, value)) for n, value in options.params.items()),
+        fixed_per_channel=(),
+        readings=(),
+        groups=arguments.group_count(options.groups, features),
+    )
+    return spec, {}
 
 
 def _assemble(
-    f: Formula,
-    whole: Formula,
-    features: int | None,
-    axis: int,
-    given: Mapping[str, Any],
-    learned: set[str],
-    readings: dict[str, Reading],
+    whole: Formula, held: _Parameters, given: Mapping[str, Any], readings: dict[str, Reading]
 ) -> Built:
     """Sort the parameters of `whole` into learned, fixed and fixed per channel."""
-    if features is not None:
-        features = arguments.integer("features", features, at_least=1)
     defaults = dict(whole.defaults)
     starts, shapes, fixed, fixed_per_channel = {}, {}, {}, {}
     for name, default in whole.defaults.items():
         is_list = isinstance(default, tuple)
-        start = arguments.start(name, given.get(name, default), features, is_list=is_list)
+        start = held.start(name, given.get(name, default))
         if is_list and not callable(start) and len(start) != np.size(default):
             defaults[name] = (0.0,) * len(start)  # only the length matters: a call passes values
-        if name in learned:
+        if name in held.learned:
             starts[name] = start
-            shapes[name] = (*np.shape(defaults[name]), features or 1)
+            shapes[name] = (*np.shape(defaults[name]), held.count(name))
             if _is_known(start) and isinstance(domain := readings.get(name), tuple):
                 arguments.check_domain(name, start, domain)
         elif not _is_known(start):
@@ -136,15 +220,16 @@ def _assemble(
 
     ordered_readings = tuple(sorted(readings.items()))
     spec = Spec(
-        activation=f,
+        activation=held.f,
         defaults=tuple(defaults.items()),
         function=on_stored_values(whole, tuple(defaults.items()), ordered_readings),
-        features=features,
-        axis=arguments.integer("axis", axis),
+        features=held.features,
+        axis=held.axis,
         learned=tuple(shapes.items()),
         fixed=tuple(fixed.items()),
         fixed_per_channel=tuple(fixed_per_channel.items()),
         readings=ordered_readings,
+        groups=held.groups,
     )
     return spec, starts
 
@@ -155,13 +240,6 @@ def _reflections(domains: Mapping[str, tuple[float, float]], learned: set[str]) 
 
 def _frozen(array: np.ndarray) -> Any:
     return tuple(map(_frozen, array)) if array.ndim else float(array)
-
-
-def _starts(f: Formula, features: int, params: Mapping[str, Any]) -> dict[str, Start]:
-    return {
-        name: arguments.start(name, value, features, is_list=isinstance(f.defaults[name], tuple))
-        for name, value in params.items()
-    }
 
 
 def _is_known(start: Start) -> bool:

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ogive.formulas import Formula
+from ogive.formulas import Formula, GatedUnit
+from ogive.frameworks.views import Views
+from ogive.layers import channels
 from ogive.layers.storage import Defaults, Readings, reader
 
 Array = Any
@@ -11,7 +13,10 @@ Array = Any
 
 @dataclass(frozen=True)
 class Spec:
-    """Everything about a layer but its arrays. Hashable, so JAX can treat it as static."""
+    """Everything about a layer but its arrays. Hashable, so JAX can treat it as static.
+
+    A new field needs a default, which older pickles then get.
+    """
 
     activation: Formula
     """The formula that the user named."""
@@ -20,33 +25,59 @@ class Spec:
     function: Any
     """The whole layer as one fused call on the input and the stored values."""
     features: int | None
-    axis: int
+    axis: Any
+    """The channels' axis, and the row's. Without `features`, a row may have several."""
     learned: tuple[tuple[str, tuple[int, ...]], ...]
-    """The name and shape of each learned array. The last axis is the channels', or 1 if shared."""
+    """The name and shape of each learned array. Its last length is 1, `groups` or `features`."""
     fixed: tuple[tuple[str, Any], ...]
     """Fixed values that all channels share, where they differ from the formula's defaults."""
     fixed_per_channel: tuple[tuple[str, Any], ...]
-    """Fixed values with a channel axis, as nested tuples."""
+    """Fixed values for each group or channel, as nested tuples."""
     readings: Readings
     """How a stored value becomes the value in use, where the two can differ."""
     gate_first: bool = False
+    groups: int | None = None
 
-    def apply(self, x: Array, arrays: dict[str, Array]) -> Array:
-        """Compute the layer. `arrays` has the learned and the fixed per-channel values."""
-        arguments, after = self._arguments(x, arrays, self.features)
-        if after and arrays:
-            return self.function.per_channel(x, arguments, after)
-        return self.function(x, **arguments)
+    @property
+    def inputs(self) -> list[str]:
+        """The names of the arrays that a call takes."""
+        return [name for name in self.function.inputs if name not in dict(self.fixed)]
 
-    def apply_gated(self, x: Array, value: Array | None, arrays: dict[str, Array]) -> Array:
-        """Compute a gated layer, on one packed array or on a gate and a value."""
-        channels = self.features and self.features * (2 if value is None else 1)
-        arguments, after = self._arguments(x, arrays, channels)
-        if after:
-            arguments |= {name: a.reshape(*a.shape, *[1] * after) for name, a in arrays.items()}
-        if value is not None:
-            return self.function(x, value, **arguments)
-        return self.function(x, axis=self.axis, gate_first=self.gate_first, **arguments)
+    def apply(self, x: Array, arrays: dict[str, Array], *others: Array) -> Any:
+        """Compute the layer. `arrays` has the learned and the fixed per-channel values, and
+        `others` are the inputs after the first."""
+        f, features, groups, axis = self.function, self.features, self.groups, self.axis
+        is_packed = len(f.inputs) != 1 + len(others) and self._is_packed(others)
+        if features is not None:
+            shape = x.shape
+            rank, expected = len(shape), 2 * features if is_packed else features
+            if not -rank <= axis < rank or shape[axis] != expected:
+                raise ValueError(
+                    f"This layer has features={features}, so it expects {expected} channels "
+                    f"on axis {axis}, but the input has shape {tuple(shape)}. Set `features` to "
+                    "the channel count, or `axis` to where the channels are."
+                )
+            axis = axis % rank - rank
+            if groups is not None and f.has_rows:  # a row is one axis, which groups cannot split
+                arrays = {n: channels.for_each_channel(a, features) for n, a in arrays.items()}
+                groups = None
+        elif arrays and x.ndim == 0:
+            arrays = {name: array[..., 0] for name, array in arrays.items()}
+
+        params = dict(self.fixed, **arrays) if self.fixed else arrays
+        views: Views = ()
+        if arrays and features is not None and (axis != -1 or groups is not None):
+            rest = (None,) if is_packed else others
+            views = channels.views(f, rest, params, features, groups, -1 - axis)
+        if is_packed:
+            return f.on_packed(x, params, axis, self.gate_first, views)
+        if others:
+            params = dict(zip(f.inputs[1:], others, strict=True), **params)
+        if views:
+            return f.on_views(x, params, views)
+        if others:
+            return f.apply(x, params, axis)
+        return f(x, axis=axis, **params) if f.has_rows else f(x, **params)
 
     def in_use(self, arrays: dict[str, Array]) -> dict[str, Any]:
         """The value of every parameter as the activation sees it."""
@@ -57,27 +88,29 @@ class Spec:
         """The arguments worth showing in a layer's repr."""
         parts = [self.activation.name]
         if self.features is not None:
-            parts.append(f"features={self.features}, axis={self.axis}")
+            parts.append(f"features={self.features}")
+        if self.features is not None or self.function.has_rows:
+            parts.append(f"axis={self.axis}")
+        if self.groups is not None:
+            parts.append(f"groups={self.groups}")
         parts += [f"{name}={value}" for name, value in self.fixed]
         if self.learned:
             parts.append(f"learned=({', '.join(name for name, _ in self.learned)})")
+        shared = [name for name, shape in self.learned if shape[-1] == 1]
+        if shared and (self.groups or self.features or 1) > 1:
+            parts.append(f"shared=({', '.join(shared)})")
         return ", ".join(parts)
 
-    def _arguments(
-        self, x: Array, arrays: dict[str, Array], channels: int | None
-    ) -> tuple[dict[str, Any], int]:
-        """Check the input's channels. Returns all parameters, and the axes behind the channels."""
-        after = 0
-        if channels is not None:
-            shape, axis = x.shape, self.axis
-            rank = len(shape)
-            if not -rank <= axis < rank or shape[axis] != channels:
-                raise ValueError(
-                    f"This layer has features={self.features}, so it expects {channels} channels "
-                    f"on axis {axis}, but the input has shape {tuple(shape)}. Set `features` to "
-                    "the channel count, or `axis` to where the channels are."
-                )
-            after = rank - 1 - axis % rank
-        elif arrays and x.ndim == 0:
-            arrays = {name: a[..., 0] for name, a in arrays.items()}
-        return dict(self.fixed, **arrays), after
+    def _is_packed(self, others: tuple[Array, ...]) -> bool:
+        """Whether the first input holds two. It raises if the call has the wrong number."""
+        if isinstance(self.function, GatedUnit) and not others:
+            return True
+        names = self.inputs
+        if len(names) != 1 + len(others):
+            fits_gated = len(names) == 2 and not others
+            raise TypeError(
+                f"{self.activation.name} takes {' and '.join(names)}, so call this layer as "
+                f"layer({', '.join(names)})."
+                + (" For the two halves of one array, use Gated." if fits_gated else "")
+            )
+        return False

@@ -64,9 +64,9 @@ class _OnStoredValues(Formula[...]):
                     params[name] = tuple(math.precise(read(each, how)) for each in stored)
                 else:
                     params[name] = math.precise(read(stored, how))
-            return f.inline(x, params)
+            return f.on_symbols(x, params)
 
-        super().__init__(f.name, body, dict(defaults))
+        super().__init__(f.name, body, dict(defaults), inputs=f.inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return on_stored_values, self._recipe  # so that a pickled layer holds no graph of ours

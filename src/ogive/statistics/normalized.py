@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from ogive.catalogue import get_formula
@@ -58,16 +57,10 @@ class _Normalized(Formula[...]):
 
     def __call__(self, /, *args: Real, **params: Real) -> Real:
         x, params = self.bound(args, params)
-        return self.apply(x, self._checked(params))
-
-    def per_channel(self, x: Real, others: Mapping[str, Real], after: int) -> Real:
-        return super().per_channel(x, self._checked(others), after)
-
-    def _checked(self, params: Mapping[str, Real]) -> Mapping[str, Real]:
         f = self._recipe[0]
         own = {name: params[name] for name in f.defaults if name in params}
         require_moments(f, params.get("bias", 0.0), params.get("scale", 1.0), own)
-        return params
+        return self.apply(x, params)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _normalized, self._recipe

@@ -1,14 +1,15 @@
 """Layers that apply a formula."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
-from ogive.formulas import Formula
+from ogive.formulas.axes import Axis
 from ogive.layers import build
-from ogive.layers.arguments import Learn
-from ogive.torch import per_sample
+from ogive.layers.arguments import Function, Names
 from ogive.torch.base import (
     Device,
     FormulaLayer,
@@ -20,53 +21,63 @@ from ogive.torch.base import (
 )
 
 
-class _Elementwise(FormulaLayer):
+class _MayOverwrite(FormulaLayer):
     inplace = False  # also for pickles from before the keyword
 
-    def forward(self, x: Tensor) -> Tensor:
-        if is_fx_leaf(self, x):
-            return record_fx_leaf(self, x)
-        return overwrite(x, self._compute) if self.inplace else self._compute(x)
+    def forward(self, x: Tensor, *others: Any) -> Any:
+        if isinstance(x, Proxy):
+            if is_fx_leaf(self, x):
+                return record_fx_leaf(self, x, *others)
+            # torch.fx passes the model that it traces one proxy for all further inputs.
+            others = tuple(others[i] for i in range(len(self.spec.inputs) - 1))
+        if self.inplace:
+            return overwrite(x, partial(self._compute, others=others))
+        return self._compute(x, others)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (", inplace=True" if self.inplace else "")
 
-    def _compute(self, x: Tensor) -> Tensor:
-        arrays = self._arrays()
-        if arrays and per_sample.is_asked_of(arrays):
-            return per_sample.call(self.spec.apply, arrays, x)
-        return self.spec.apply(x, arrays)
 
+class Activation(_MayOverwrite):
+    """A formula whose parameters are fixed or learned, and shared, per group or per channel.
 
-class Activation(_Elementwise):
-    """An activation in which any parameter is fixed, learned and shared, or learned per channel.
+    A call takes the formula's inputs, and returns what the formula does.
 
     Args:
-        f: A formula or its name.
+        f: A formula, or anything else that `ogive.get` takes.
         features: The number of channels. With None, all channels share each parameter.
-        axis: The input's channel axis.
+        axis: The first input's channel axis, which is also the row of a formula that has one.
         learn: True, False or the names to learn. By default, those that `f` declares as learned.
+        shared: The same for the parameters that have one value for all channels.
+        groups: The other parameters have this many values, each for a run of neighbouring channels.
         inplace: Whether to write the output over the input. It costs time and saves nothing.
         device, dtype: Those of the parameters that the layer creates. The output has the input's.
-        **params: Values of `f`'s parameters, as numbers or per-channel arrays. A learned one
-            starts there, and may also be given an initializer such as `torch.nn.init.uniform_`.
+        **params: Values of `f`'s parameters, as numbers or arrays. A learned one starts there,
+            and may also be given an initializer such as `torch.nn.init.uniform_`.
             An `nn.Parameter` becomes the layer's own, as the same object.
     """
 
     def __init__(
         self,
-        f: Formula | str,
+        f: Function,
         features: int | None = None,
         *,
-        axis: int = 1,
-        learn: Learn = None,
+        axis: Axis = 1,
+        learn: Names = None,
+        shared: Names = None,
+        groups: int | None = None,
         inplace: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
         **params: Any,
     ) -> None:
-        built = build.activation(f, features, axis, learn, mark_all(params))
-        super().__init__(built, device, dtype)
+        options = build.Options(f, features, axis, learn, shared, groups, mark_all(params))
+        super().__init__(build.activation(options), device, dtype)
+        if inplace and (len(self.spec.inputs) > 1 or self.spec.function.outputs is not None):
+            raise ValueError(
+                f"`inplace` writes one output over one input, but {self.spec.activation.name} has "
+                "more. Leave it out."
+            )
         self.inplace = inplace
 
 
@@ -74,46 +85,40 @@ class Gated(FormulaLayer):
     """f(gate) · value, called as `layer(gate, value)` or on one array packed along `axis`.
 
     A packed array has the value first, as for `torch.nn.GLU`, unless `gate_first` is set.
-    `features` counts the output's channels. The other arguments are those of `Activation`.
+    `features` counts the output's channels. A formula of two inputs gives f(gate, value). The other
+    arguments are those of `Activation`.
     """
 
     def __init__(
         self,
-        f: Formula | str,
+        f: Function,
         features: int | None = None,
         *,
         axis: int = 1,
         gate_first: bool = False,
-        learn: Learn = None,
+        learn: Names = None,
+        shared: Names = None,
+        groups: int | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
         **params: Any,
     ) -> None:
-        built = build.gated(f, features, axis, gate_first, learn, mark_all(params))
-        super().__init__(built, device, dtype)
+        options = build.Options(f, features, axis, learn, shared, groups, mark_all(params))
+        super().__init__(build.gated(options, gate_first), device, dtype)
 
     def forward(self, x: Tensor, value: Tensor | None = None) -> Tensor:
         if is_fx_leaf(self, x):
             return record_fx_leaf(self, x, value)
-        arrays = self._arrays()
-        if arrays and per_sample.is_asked_of(arrays):
-            return per_sample.call(self.spec.apply_gated, arrays, x, value)
-        if value is not None and per_sample.is_replayed(self):
-            raise ValueError(
-                "Opacus replays a layer on its first input alone, so it cannot train this layer's "
-                "parameters on a separate gate and value. Pass one packed array, or use "
-                "grad_sample_mode='ew'."
-            )
-        return self.spec.apply_gated(x, value, arrays)
+        return self._compute(x, () if value is None else (value,))
 
 
-class Normalized(_Elementwise):
+class Normalized(_MayOverwrite):
     """(f(scale · x + bias) − mean) / max(std, min_std), with exact moments for standard normal x.
 
     It uses no batch statistics, and is the same in training and evaluation.
 
     Args:
-        f: A formula or its name.
+        f: An elementwise formula, or anything that `ogive.get` makes one of.
         features: The number of channels.
         axis: The input's channel axis.
         bias, scale: Whether each is learned, per channel. If not, it stays at its start.
@@ -123,6 +128,7 @@ class Normalized(_Elementwise):
             `torch.nn.init.normal_`. By default the bias starts at 0 and the scale in use at 1.
         min_std: The floor under the standard deviation.
         depth: Start from the bias and scale that suit a plain stack this deep (`ogive.tailor`).
+        shared, groups: As for `Activation`, but only for `f`'s own parameters.
         learn, inplace, device, dtype, **params: As for `Activation`.
     """
 
@@ -131,7 +137,7 @@ class Normalized(_Elementwise):
 
     def __init__(
         self,
-        f: Formula | str,
+        f: Function,
         features: int,
         *,
         axis: int = 1,
@@ -143,18 +149,17 @@ class Normalized(_Elementwise):
         scale_init: Any = None,
         min_std: float = 1e-3,
         depth: int | None = None,
-        learn: Learn = None,
+        learn: Names = None,
+        shared: Names = None,
+        groups: int | None = None,
         inplace: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
         **params: Any,
     ) -> None:
+        options = build.Options(f, features, axis, learn, shared, groups, mark_all(params))
         built = build.normalized(
-            f,
-            features,
-            axis,
-            learn,
-            mark_all(params),
+            options,
             bias=bias,
             scale=scale,
             softplus=softplus,

@@ -12,6 +12,7 @@ from torch.fx import Proxy
 from ogive.layers import arguments
 from ogive.layers.arguments import Traced, Trainable
 from ogive.layers.build import Built
+from ogive.torch import per_sample
 
 Device = torch.device | str | int | None
 
@@ -55,7 +56,12 @@ class FormulaLayer(nn.Module):
         return self.spec.features
 
     @property
-    def axis(self) -> int:
+    def groups(self) -> int | None:
+        """The number of values of a parameter that is not shared, or None for one a channel."""
+        return self.spec.groups
+
+    @property
+    def axis(self) -> Any:
         """The input's channel axis."""
         return self.spec.axis
 
@@ -79,6 +85,20 @@ class FormulaLayer(nn.Module):
             elif start is not None:
                 copy_into(tensor, torch.tensor(start, dtype=tensor.dtype, device=tensor.device))
 
+    def _compute(self, x: Tensor, others: tuple[Any, ...]) -> Any:
+        if not self._starts:
+            return self.spec.apply(x, {}, *others)
+        arrays = self._arrays()
+        if per_sample.is_asked_of(arrays):
+            return per_sample.call(self.spec.apply, arrays, x, *others)
+        if (others or self.spec.function.outputs) and per_sample.is_replayed(self):
+            raise ValueError(
+                "Opacus replays a layer on its first input alone, and for one output, so it cannot "
+                "train the parameters of a layer with more. Use grad_sample_mode='ew', or give a "
+                "Gated layer one packed array."
+            )
+        return self.spec.apply(x, arrays, *others)
+
     def _arrays(self) -> dict[str, Tensor]:
         held: dict[str, Any] = self._parameters  # several times quicker than Module.__getattr__
         return {name: held[name] if name in held else getattr(self, name) for name in self._starts}
@@ -94,7 +114,13 @@ def _kept(start: Any) -> Any:
 def overwrite(x: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
     """Write `compute(x)` over x, as a built-in with `inplace=True` does."""
     # A backward pass needs the input as it was.
-    return x.copy_(compute(x.clone() if torch.is_grad_enabled() else x))
+    y = compute(x.clone() if torch.is_grad_enabled() else x)
+    if not isinstance(x, Proxy) and y.shape != x.shape:
+        raise ValueError(
+            f"`inplace` cannot write an output of shape {tuple(y.shape)} over an input of shape "
+            f"{tuple(x.shape)}. Leave it out."
+        )
+    return x.copy_(y)
 
 
 def is_fx_leaf(layer: nn.Module, x: Any) -> bool:

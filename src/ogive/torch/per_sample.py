@@ -34,21 +34,29 @@ def has_no_samples(x: Tensor) -> bool:
     return whole is not x and whole.numel() == 0 < x.numel()
 
 
-def call(compute: Callable[..., Tensor], arrays: Mapping[str, Any], *inputs: Any) -> Tensor:
-    """`compute(*inputs, arrays)`, in which each sample has its own copy of each expanded weight."""
+def call(compute: Callable[..., Any], arrays: Mapping[str, Any], x: Tensor, *others: Any) -> Any:
+    """`compute(x, arrays, *others)`, with a copy of each expanded weight for each sample."""
     expanded = {name: array for name, array in arrays.items() if _is_expanded(array)}
     axis = 0 if next(iter(expanded.values())).batch_first else 1
-    count = inputs[0].shape[axis]
+    count, from_end = x.shape[axis], axis - x.ndim
     copies = {
         name: _Copies.apply(each.orig_weight, [each], count) for name, each in expanded.items()
     }
+    # The samples share an input that only broadcasts against the batch.
+    axes = [
+        from_end
+        if getattr(each, "ndim", 0) >= -from_end and each.shape[from_end] == count
+        else None
+        for each in (x, *others)
+    ]
 
-    def on_sample(own: dict[str, Tensor], *sample: Any) -> Tensor:
-        batch = (None if each is None else each.unsqueeze(axis) for each in sample)
-        return compute(*batch, {**arrays, **own}).squeeze(axis)
+    def on_sample(own: dict[str, Tensor], *sample: Any) -> Any:
+        pairs = zip(sample, axes, strict=True)
+        first, *rest = (each if at is None else each.unsqueeze(at) for each, at in pairs)
+        y = compute(first, {**arrays, **own}, *rest)
+        return tuple(each.squeeze(axis) for each in y) if isinstance(y, tuple) else y.squeeze(axis)
 
-    axes = (None if each is None else axis for each in inputs)
-    return torch.vmap(on_sample, (0, *axes), axis)(copies, *inputs)
+    return torch.vmap(on_sample, (0, *axes), axis)(copies, x, *others)
 
 
 def _is_expanded(array: Any) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ogive.frameworks.views import View, Views
+from ogive.frameworks.views import View, Views, inward
 from ogive.graph import ops
 from ogive.graph.node import Node, const, make, select, var
 from ogive.graph.program import ROW, Program, program
@@ -149,7 +149,9 @@ def on_views(
     if not gate_first and product_ is make("standard", var(0), payload=("sigmoid", ())) * var(1):
         return [functional.glu(x, axis)]
     halves = x.chunk(2, axis)
-    return run(separate, [*(halves if gate_first else halves[::-1]), *values[1:]])
+    without_pairs = tuple(each._replace(inner=each.inner[:-1]) for each in views[1:])
+    params = inward(values[1:], without_pairs, torch.movedim)
+    return run(separate, [*(halves if gate_first else halves[::-1]), *params])
 
 
 @functools.cache
