@@ -19,6 +19,13 @@ LEARNED_BY_DEFAULT = {
     "xielu": {"alpha_p", "alpha_n"},
     "apl": {"a", "b"},
     "rational": {"p", "q"},
+    "poly_relu": {"a"},
+    "rms_norm": {"weight"},
+    "layer_norm": {"weight", "bias"},
+    "poly_norm": {"weight", "bias"},
+    "dyt": {"alpha", "weight", "bias"},
+    "derf": {"alpha", "shift", "weight", "bias"},
+    "quantize": {"step"},
 }
 
 
@@ -31,9 +38,10 @@ def shapes(layer):
 
 
 def test_every_formula_makes_a_layer_and_learns_what_it_declares(make):
-    for name in og.names():
-        if (f := og.get(name)).is_unary:
-            assert set(make("Activation", name, 3).params) == LEARNED_BY_DEFAULT.get(f.name, set())
+    for name in set(og.names()) - {"k_sparse"}:  # which needs its k
+        f = og.get(name)
+        assert set(make("Activation", name, 3).params) == LEARNED_BY_DEFAULT.get(f.name, set())
+        if "where" not in f.defaults:  # a mask is no parameter of a layer
             assert set(make("Activation", f, 3, learn=True).params) == set(f.defaults)
 
 

@@ -30,6 +30,8 @@ def shapes(layer):
         (scaled, {}, {"weight": (6,), "bias": (1,)}),
         (scaled, {"shared": False}, {"weight": (6,), "bias": (6,)}),
         (scaled, {"shared": "weight", "groups": 3}, {"weight": (1,), "bias": (3,)}),
+        ("dyt", {}, {"alpha": (1,), "weight": (6,), "bias": (6,)}),
+        ("poly_norm", {}, {"weight": (3, 1), "bias": (1,)}),
         ("softmax", {"learn": True}, {}),
     ],
 )
@@ -61,6 +63,14 @@ def test_the_row_is_the_layers_axis(make):
     expected = PAIR.repeat(3)[:, None] * x / np.sqrt((x * x).mean(1, keepdims=True) + 1) + 3
     assert_allclose(layer(x), expected, rtol=1e-5)
     assert_allclose(make("Activation", "softmax")(x), softmax(x, make.default_axis), rtol=1e-5)
+
+
+def test_a_norm_loads_the_checkpoint_of_torchs_own():
+    torch.manual_seed(0)
+    theirs, ours = torch.nn.LayerNorm(12), ot.Activation("layer_norm", 12, axis=-1)
+    ours.load_state_dict({n: torch.nn.init.normal_(p) for n, p in theirs.named_parameters()})
+    inputs = [torch.randn(2, 5, 12, requires_grad=True)]
+    assert_close(*(with_gradients(f, f, inputs) for f in (ours, theirs)))
 
 
 def test_without_features_a_row_may_have_several_axes():
