@@ -67,6 +67,13 @@ def test_the_example_of_an_own_activation_learns_its_knees(capsys):
     assert Path("root.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_pasted_activation_agrees_with_its_source_and_learns(capsys):
+    runpy.run_path(str(ROOT / "examples/pasted_activation.py"))["main"]()
+    out = capsys.readouterr().out
+    assert all(float(each) < 1e-5 for each in re.search(r"s (\S+), .* (\S+)", out).groups())
+    assert "from 0.5, 1 and 3: 0.50, 1.00, 3.00" in out
+
+
 def test_the_sparse_autoencoder_finds_the_directions(capsys):
     runpy.run_path(str(ROOT / "examples/sparse_autoencoder.py"))["main"]()
     assert int(re.search(r"found (\d+) of 48", capsys.readouterr().out)[1]) >= 44

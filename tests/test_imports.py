@@ -12,8 +12,8 @@ LEVELS = [
     ["frameworks"],
     ["formulas"],
     ["math"],
-    ["spellings"],
     ["catalogue"],
+    ["spellings"],
     ["statistics", "plotting", "keras"],
     ["__init__"],
     ["layers"],
@@ -23,6 +23,7 @@ LEVELS = [
 LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
 # Calls that come from outside, long after the import.
 CALLBACKS = {
+    ("formulas/activation.py", "spellings"),  # a library's tables load when a function needs them
     ("formulas/saving.py", "keras"),  # Keras asks a function itself for its config
     ("frameworks/torch/export.py", "catalogue"),  # an export looks for the functions that torch has
     ("frameworks/torch/standard.py", "catalogue"),

@@ -11,9 +11,9 @@ from math import e, inf, nan, pi
 from ogive import frameworks
 from ogive.formulas import Formula, Real, activation
 from ogive.formulas.axes import Axis
+from ogive.frameworks.symbols import on_symbols
 from ogive.graph import ops, rows
 from ogive.graph.node import Node, decide, select, var
-from ogive.graph.ops import precise, stop_gradient
 from ogive.graph.program import Family, Program, program
 from ogive.lowering import polynomials
 
@@ -71,6 +71,16 @@ sin, cos, atan = _primitive(ops.sin), _primitive(ops.cos), _primitive(ops.atan)
 tanh, sigmoid, softplus = _primitive(ops.tanh), _primitive(ops.sigmoid), _primitive(ops.softplus)
 erf, erfc, ndtr = _primitive(ops.erf), _primitive(ops.erfc), _primitive(ops.ndtr)
 floor, round = _primitive(ops.floor), _primitive(ops.round)
+
+
+def stop_gradient(x: Real) -> Real:
+    """x, with derivative 0."""
+    return on_symbols(ops.stop_gradient, (x,))
+
+
+def precise(x: Real) -> Real:
+    """x, computed in float64 before the main pass, once for each value of the parameters in it."""
+    return on_symbols(ops.precise, (x,))
 
 
 def _choice(

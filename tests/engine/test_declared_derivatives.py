@@ -75,7 +75,7 @@ def test_stop_gradient_passes_the_value_only():
         ({"derivative": {"alpah": lambda x: x}}, "Did you mean alpha"),
         ({"derivative": {"c": lambda x: x}}, "cannot be declared for the list c"),
         ({"derivative": lambda x, beta: x}, "its derivative in x.*beta"),
-        ({"derivative": lambda x: np.exp(x)}, "its derivative in x"),
+        ({"derivative": lambda x: np.sort(x)}, "its derivative in x"),
         ({"learned": ["beta"]}, "no parameter 'beta'"),
         ({"domains": {"beta": (0, 1)}}, "no parameter 'beta'"),
     ],

@@ -74,9 +74,9 @@ def spin(x):
     ("function", "message"),
     [
         (lambda x: math.exp(x), "ogive.math.exp"),
-        (lambda x: np.exp(x), "not math, NumPy, torch or JAX"),
+        (lambda x: np.sort(x), "numpy.sort"),
         (lambda x: sum(range(x)), "needs the value"),
-        (lambda x: x @ 2, "unsupported operand"),
+        (lambda x: x @ 2, "matmul"),
         (lambda x: x * np.ones(3), "Make arrays parameters"),
         (lambda x: x * 1j, "real scalars"),
         (lambda x: x if x > 0 else None, "on every path"),
@@ -89,7 +89,7 @@ def spin(x):
         (spin, "fixed number of steps"),
         (lambda: 1, "takes its inputs first"),
         (lambda x, *rest: x, "takes its inputs first"),
-        (lambda x, mode="fast": x, "mode needs a number as its default"),
+        (lambda x, mode=1j: x, "mode needs a number as its default"),
     ],
 )
 def test_what_cannot_be_traced_says_why(function, message):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+from collections.abc import Callable
 from typing import Any
 
 from ogive.catalogue import (
@@ -19,6 +20,7 @@ from ogive.catalogue import (
     surrogates,
 )
 from ogive.formulas import Formula, GatedUnit, activation, per_formula
+from ogive.memo import Registry
 
 _MODULES = (
     algebraic,
@@ -77,6 +79,9 @@ _SPELLINGS = {**_FUNCTIONS, "gelu_10": gelu_10} | {
 }
 _BY_PLAIN_NAME = {_plain(name): function for name, function in _SPELLINGS.items()}
 
+# A function is traced at each use, since what it reads may change. These keep their kernels.
+_traced: Registry[Formula[...]] = Registry(keep=32)
+
 
 def names() -> list[str]:
     """The name of every function in the catalogue, without aliases."""
@@ -86,14 +91,17 @@ def names() -> list[str]:
 def get(name: Any) -> Any:
     """The function with this name or alias, in any case and with or without underscores.
 
-    One of ogive's own functions is returned as it is.
+    A formula is returned as it is. Any other function or module is traced, as by `activation`.
     """
+    if isinstance(name, Formula):
+        return name
+    if callable(name) and not isinstance(name, type):
+        traced = activation(name)
+        return _traced.intern(traced._handle, lambda: traced)
     if not isinstance(name, str):
-        if isinstance(name, Formula):
-            return name
         raise TypeError(
-            f"expected a formula or its name, but got {name!r}. Decorate a function of your own "
-            "with @ogive.activation."
+            f"expected a formula, its name, a function or a module, but got {name!r}."
+            + " Pass an instance of that class." * isinstance(name, type)
         )
     if _plain(name) not in _BY_PLAIN_NAME:
         spelled = {_plain(each): each for each in _SPELLINGS}
@@ -105,14 +113,14 @@ def get(name: Any) -> Any:
     return _BY_PLAIN_NAME[_plain(name)]
 
 
-def get_formula(name: Formula[...] | str) -> Formula[...]:
+def get_formula(name: Callable[..., Any] | str) -> Formula[...]:
     """`get`, where only an elementwise function will do."""
     function = get(name)
     function.require_unary()
     return function
 
 
-def gated(f: Formula[...] | str) -> GatedUnit:
+def gated(f: Callable[..., Any] | str) -> GatedUnit:
     """The unit f(gate) · value, for two arrays `(gate, value)` or a packed one `(x, axis=-1)`."""
     return _gated(get_formula(f))
 

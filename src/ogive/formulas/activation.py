@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ParamSpec, overload
 
+from ogive import spellings
 from ogive.formulas import parameters
 from ogive.formulas.formula import Domains, Formula, Real
 from ogive.formulas.parameters import Variant
@@ -37,7 +38,8 @@ def activation(function: Callable[..., Real] | None = None, /, **options: Any) -
     """Trace a function of numbers into a `Formula`.
 
     Arguments without a default are its inputs, and the others its parameters. It may return a
-    tuple, and may use arithmetic, comparisons, `if`, `ogive.math` and other formulas.
+    tuple, and may use arithmetic, comparisons, `if`, `ogive.math`, other formulas, and the
+    functions of torch, JAX or NumPy. It may also be one of those, or a module without parameters.
 
     Args:
         derivative: A function to use as the derivative in the first input, or a mapping from
@@ -53,7 +55,7 @@ def activation(function: Callable[..., Real] | None = None, /, **options: Any) -
         raise TypeError(parameters.unknown_parameter("ogive.activation", option, _OPTIONS))
     if function is None:
         return functools.partial(activation, **options)
-    return _formula(function, **options)
+    return spellings.formula_for(function, _formula, **options)
 
 
 def _formula(
@@ -64,7 +66,8 @@ def _formula(
     **settings: Any,
 ) -> Formula[...]:
     name = getattr(function, "__name__", type(function).__name__)
-    inputs, defaults = parameters.declared_by(inspect.signature(function), name)
+    signature = spellings.without_flags(inspect.signature(function))
+    inputs, defaults = parameters.declared_by(signature, name)
     x_name = inputs[0]
     rules = {x_name: derivative} if callable(derivative) else dict(derivative or {})
     for wrt in rules:
@@ -76,15 +79,29 @@ def _formula(
     module = getattr(function, "__module__", None) or ""
     is_ours = module.startswith("ogive.")
 
+    def run(function: Rule, x: Node, /, **params: Any) -> Real:
+        if is_ours:
+            return function(x, **params)
+        return spellings.on_nodes(function, [x, *map(params.get, inputs[1:])], x, **params)
+
+    def run_rule(rule: Rule, x: Node, output: Node | None, params: Mapping[str, Any]) -> Real:
+        rule = spellings.with_inputs_only(rule) if spellings.is_built_in(rule) else rule
+
+        def call(x: Real, output: Real, /, **params: Real) -> Real:
+            return call_rule(rule, x, output, params, x_name)
+
+        if is_ours:
+            return call(x, output, **params)
+        arrays = [x, output, *map(params.get, inputs[1:])]
+        return spellings.on_nodes(call, arrays, x, output, **params)
+
     def body_for(function: Rule, rules: Mapping[str, Rule]) -> Rule:
         def with_rules(x: Node, /, **params: Any) -> Real:
-            value = trace(lambda: function(x, **params), "its value")
-            given = x, OUTPUT if value.length is None else None, params, x_name
+            value = trace(lambda: run(function, x, **params), "its value")
+            given = x, OUTPUT if value.length is None else None, params
             partials = {}
             for wrt, rule in rules.items():
-                slope = trace(
-                    functools.partial(call_rule, rule, *given), f"its derivative in {wrt}"
-                )
+                slope = trace(functools.partial(run_rule, rule, *given), f"its derivative in {wrt}")
                 if slope.length != value.length:
                     raise TraceError(f"its derivative in {wrt} must return one for each result")
                 partials[params.get(wrt, x)] = slope.nodes
@@ -95,7 +112,7 @@ def _formula(
             ]
             return value.as_returned(calls)
 
-        return with_rules if rules or smooth else function
+        return with_rules if rules or smooth else functools.partial(run, function)
 
     body = body_for(function, rules)
     if not is_ours and parameters.has_lists(defaults):
@@ -104,7 +121,8 @@ def _formula(
     with contextlib.nullcontext() if is_ours else no_lookups:
         if decide.get(None) is not None:  # another formula is being traced
             others = dict.fromkeys(inputs[1:], 0.0) | defaults
-            _require_own_symbols(name, function, rules.values(), others, x_name)
+            runs = [functools.partial(run_rule, rule) for rule in rules.values()]
+            _require_own_symbols(name, functools.partial(run, function), runs, others)
         formula: Formula[...] = Formula(
             name, body, defaults, inputs=inputs, doc=function.__doc__, **settings
         )
@@ -128,7 +146,7 @@ def _as_it_was(body: Rule, copied: Rule, snapshot: Snapshot) -> Rule:
 
 
 def _require_own_symbols(
-    name: str, function: Rule, rules: Iterable[Rule], defaults: Mapping[str, Any], x_name: str
+    name: str, function: Rule, rules: Iterable[Rule], defaults: Mapping[str, Any]
 ) -> None:
     """Raise if a function uses an enclosing formula's symbols, which would pass for its own."""
     own: list[Node] = []
@@ -140,9 +158,7 @@ def _require_own_symbols(
         return own[-1]
 
     x, params = fresh(), {key: fresh(default) for key, default in defaults.items()}
-    runs: list[Callable[[], Real]] = [
-        functools.partial(call_rule, rule, x, fresh(), params, x_name) for rule in rules
-    ]
+    runs: list[Callable[[], Real]] = [functools.partial(rule, x, fresh(), params) for rule in rules]
     for run in (lambda: function(x, **params), *runs):
         if any(node.free - {symbol.payload for symbol in own} for node in trace(run, name).nodes):
             raise TraceError(

@@ -17,6 +17,7 @@ from ogive.graph.program import Family
 
 T = TypeVar("T")
 _NUMPY_TYPES = (ndarray, float, int)
+_SYMBOLS = (Node, symbols.StandIn)
 _adapters: dict[type, Adapter] = {}  # to spare each call an import statement
 
 
@@ -38,7 +39,7 @@ def call_on_views(
 
 def are_symbols(values: Sequence[Any]) -> bool:
     """Whether a formula is being called inside another."""
-    return Node in [type(value) for value in values]
+    return adapter_for(values) is symbols.ADAPTER
 
 
 def asarray(value: Any) -> Any:
@@ -67,12 +68,12 @@ def _search(values: Sequence[Any]) -> Adapter | None:
     for value in values:
         if type(value) in _NUMPY_TYPES:
             continue
+        if issubclass(type(value), _SYMBOLS):
+            return symbols.ADAPTER
         if hasattr(value, "__torch_function__"):
             import ogive.frameworks.torch as torch_adapter
 
             return torch_adapter.ADAPTER
-        if type(value) is Node:
-            return symbols.ADAPTER
         jax = sys.modules.get("jax")
         if jax and (isinstance(value, jax.Array) or hasattr(value, "__jax_array__")):
             import ogive.frameworks.jax as jax_adapter

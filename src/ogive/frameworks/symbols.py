@@ -2,13 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ogive.frameworks.adapter import Adapter
 from ogive.graph.node import Node, Operand, TraceError, number
 from ogive.graph.program import Family
-from ogive.graph.walk import substitute
+from ogive.graph.walk import substitute_all
+
+
+class StandIn:
+    """An array of some library that holds a symbol, for a function in that library's spelling."""
+
+    __slots__ = ()
+
+    def through(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
+        """`function` on the nodes of `values`, with its results as stand-ins again."""
+        raise NotImplementedError
+
+
+def on_symbols(function: Callable[..., Any], values: Sequence[Any]) -> Any:
+    """`function(*values)`, where it takes nodes and they may be stand-ins."""
+    for value in values:
+        if issubclass(type(value), StandIn):
+            return value.through(function, values)
+    return function(*values)
 
 
 class SymbolAdapter(Adapter):
@@ -16,8 +34,8 @@ class SymbolAdapter(Adapter):
         return self.asarray(array)
 
     def call(self, family: Family, variant: Hashable, values: Sequence[Operand]) -> list[Node]:
-        nodes = [number(value) for value in values]
-        return [substitute(output, nodes) for output in family.program(variant).outputs]
+        outputs = family.program(variant).outputs
+        return on_symbols(lambda *nodes: substitute_all(outputs, [*map(number, nodes)]), values)
 
     def asarray(self, value: Node) -> Node:
         raise TraceError("a symbol has no axes to split. Pass the parts as separate arguments")

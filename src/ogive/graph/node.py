@@ -32,6 +32,8 @@ REDUCTIONS = frozenset({"row_sum", "row_max"})
 decide: ContextVar[Callable[[Node], bool]] = ContextVar("decide")
 # What the formula that is being traced has been refused, in case it catches the error.
 refusals: ContextVar[list[TraceError]] = ContextVar("refusals")
+# Called at each use of a symbol, to see whether a library would have treated a tensor otherwise.
+observer: ContextVar[Callable[[], None] | None] = ContextVar("observer", default=None)
 
 
 def refuse(message: str) -> NoReturn:
@@ -157,9 +159,21 @@ class Node:
 
     __int__ = __index__ = __complex__ = __float__
 
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        refuse("it passes torch a symbol that is no tensor")
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        refuse(
+            "it makes an array of an argument, as np.asarray(x) does, or mixes the functions of "
+            "several libraries. Leave the conversion out, and keep to one library and ogive.math"
+        )
+
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """To `isinstance` in a formula, a symbol is the number that it stands for."""
+        if observe := observer.get():
+            observe()
         if not is_asked_by_formula(through=("abc",)):
             return Node
         return bool if self.op in CONDITIONS else float
@@ -175,6 +189,8 @@ _nodes_lock = fork_safe_lock()
 def make(op: str, *args: Node, payload: Any = None) -> Node:
     """The one node for this operation, or a simpler node with the same value."""
     count_step()
+    if observe := observer.get():
+        observe()
     simpler = _simplify(op, args, payload) if args else None
     if simpler is not None:
         return simpler

@@ -70,7 +70,7 @@ def trace(run: Callable[[], Any], name: str) -> Traced:
         raise TraceError(
             f"cannot trace {name}: it raised {type(error).__name__} ({error}). A formula is "
             "called on symbols, once for each branch. It may use arithmetic, comparisons, `if`, "
-            "ogive.math and other formulas, but not math, NumPy, torch or JAX."
+            "ogive.math, other formulas, and the functions of one of torch, JAX and NumPy."
         ) from error
 
 
