@@ -24,21 +24,27 @@ def _sign_if_infinite(x: Real, otherwise: Real) -> Real:
     return math.where(abs(x) == math.inf, math.sign(x), otherwise)
 
 
+def _size(x: Real, eps: Real) -> Real:
+    """The row's largest magnitude, unless that is lost beside eps."""
+    return math.max(math.min(math.sqrt(eps), 1), math.amax(abs(x)))
+
+
 def _scaled(x: Real, eps: Real, hard: Real) -> tuple[Real, Real]:
     """The row, with entries of at most 1 if it is hard; and the factor that made them so."""
-    size = math.max(math.min(math.sqrt(eps), 1), math.amax(abs(x)))
+    size = _size(x, eps)
     root = stop_gradient(rarely(hard, math.where(size == 0, 1, 1 / math.sqrt(size)), 1))
     return rarely(hard, _sign_if_infinite(x, x * root * root), x), root * root
 
 
-def _centred(x: Real, hard: Real) -> tuple[Real, Real]:
-    """The row, less its mean if it is hard; and the power of 2 that keeps its sums finite."""
-    size = math.amax(abs(x))
-    factor = rarely(hard, math.where(size == math.inf, 0, math.where(size > 1e18, 2.0**-40, 1)), 1)
-    shrunk = _sign_if_infinite(x, x * factor)
-    rough = mean(shrunk)  # the second step makes it exact in a constant row
-    centre = stop_gradient(rarely(hard, rough + mean(shrunk - rough), 0))
-    return rarely(hard, shrunk - centre, x), factor
+def _centred(x: Real, eps: Real, hard: Real) -> tuple[Real, Real]:
+    """The row, less its mean if it is hard; and the factor that kept that difference in range."""
+    size = _size(x, eps)
+    power_of_two = math.where(size > 1e18, 2.0**-40, math.where(size < 1e-18, 2.0**60, 1))
+    factor = rarely(hard, math.where(size == math.inf, 0, power_of_two), 1)
+    exact = _sign_if_infinite(x, x * factor)
+    rough = mean(exact)  # the second step makes it exact in a constant row
+    centre = stop_gradient(rarely(hard, rough + mean(exact - rough), 0))
+    return rarely(hard, exact - centre, x), factor
 
 
 def _inverse_root(square: Real, eps: Real, factor: Real, power: int = 1) -> Real:
@@ -73,8 +79,8 @@ def layer_norm(x: Real, weight: Real = 1.0, bias: Real = 0.0, eps: Real = 1e-5) 
     """
     variance = mean(x * x) - mean(x) ** 2
     hard = _is_extreme(variance + eps) | (mean(x) ** 2 > 4 * variance)
-    centred, shrink = _centred(x, hard)
-    eps = eps * shrink * shrink
+    centred, first_factor = _centred(x, eps, hard)
+    eps = eps * first_factor * first_factor
     u, factor = _scaled(centred, eps, hard)
     u -= stop_gradient(rarely(hard, mean(u), mean(x)))
     drift = straight_through(0, mean(u))  # the mean is 0 now, but moves with x
