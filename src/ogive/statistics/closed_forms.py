@@ -10,6 +10,7 @@ from ogive.catalogue import exponential, periodic, piecewise
 from ogive.catalogue.exponential import SELU_ALPHA, SELU_SCALE
 from ogive.formulas import Formula
 from ogive.graph import ops
+from ogive.graph.expectation import mean_and_variance
 from ogive.graph.node import Node, Operand, select
 from ogive.graph.ops import exp, expm1, ndtr, normal_density
 
@@ -122,6 +123,20 @@ def _sin(b: Node, s: Node) -> Moments:
     return ops.sin(b) * exp(-(s * s) / 2), root(lost * (lost / 2 + kept * ops.cos(b) ** 2))
 
 
+def _finer(b: Node, s: Node, omega: Node) -> Moments:
+    """A wide Gaussian covers too many waves for quadrature. But far from 0 they are so short that
+    they have mean 0 and variance ½ under it, so they are faded out and counted as that."""
+    unit = ops.stop_gradient(1 / ops.sqrt(ops.maximum(abs(omega), 1e-30)))
+    edge = ops.stop_gradient(select(abs(s) > unit, 12 * unit, abs(b) + 40 * unit))
+
+    def faded(u: Node, value: Operand) -> Node:
+        return select(abs(u) < edge + 9 * unit, value * ndtr((edge - abs(u)) / unit), 0)
+
+    mean, variance = mean_and_variance(lambda u: faded(u, periodic.finer(u, omega)), b, s)
+    beyond, _ = mean_and_variance(lambda u: 1 - faded(u, 1) ** 2, b, s)
+    return mean, root(variance + beyond / 2)
+
+
 CLOSED_FORMS: dict[Formula[...], Callable[..., Moments]] = {
     piecewise.identity: lambda b, s: (b, abs(s)),
     piecewise.step: _step,
@@ -133,4 +148,5 @@ CLOSED_FORMS: dict[Formula[...], Callable[..., Moments]] = {
     exponential.exp: _exp,
     exponential.soft_exponential: _soft_exponential,
     periodic.sin: _sin,
+    periodic.finer: _finer,
 }
