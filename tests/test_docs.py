@@ -77,3 +77,9 @@ def test_the_pasted_activation_agrees_with_its_source_and_learns(capsys):
 def test_the_sparse_autoencoder_finds_the_directions(capsys):
     runpy.run_path(str(ROOT / "examples/sparse_autoencoder.py"))["main"]()
     assert int(re.search(r"found (\d+) of 48", capsys.readouterr().out)[1]) >= 44
+
+
+def test_the_spiking_network_learns_the_order_of_its_inputs(capsys):
+    runpy.run_path(str(ROOT / "examples/spiking_network.py"))["main"]()
+    before, after = map(int, re.findall(r"(\d+)%", capsys.readouterr().out))
+    assert before < 75 < 95 < after
