@@ -1,7 +1,11 @@
-"""Writes docs/gallery.md and its pictures from the catalogue. Run it with `make gallery`."""
+"""Writes docs/gallery.md and its pictures from the catalogue. Run it with `make gallery`.
+
+Given some names, it draws only their pictures.
+"""
 
 import inspect
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -21,16 +25,21 @@ SECTIONS = {
     "algebraic": "Quotients and roots",
     "periodic": "Periodic functions",
     "coefficients": "Lists of coefficients",
+    "surrogates": "Jumps with surrogate gradients",
     "glu": "Gated units",
+    "norms": "Norms, and what replaces them",
     "simplex": "From scores to probabilities",
     "selection": "Keeping the largest",
 }
 NOTES = {
     "coefficients": "Pass a sequence, or an array whose first axis runs over the coefficients. "
     "The other axes broadcast against x.",
-    "glu": "Call one as `(gate, value)`, or as `(x, axis=-1, gate_first=False)` on one packed "
-    "array, whose first half is the value. `ogive.gated(f)` makes one from any formula. The "
+    "glu": "Call one as `(gate, value)`. All but `clamped_swiglu` also take `(x, axis=-1, "
+    "gate_first=False)` on one packed array, whose first half is the value. `ogive.gated(f)` makes "
+    "such a unit from any formula. The "
     "pictures have the gate on the horizontal axis, and values of 1 (dark), ½ and −1 (light).",
+    "norms": "A norm's `axis` is an int, a tuple, or None for all axes, and is −1 by default. Its "
+    "picture shows a row (grey) and its result.",
     "simplex": "Entries that are masked or −inf get probability 0, as does a row with no others. "
     "The pictures show a row of scores (grey) and its result.",
 }
@@ -38,11 +47,15 @@ NOTES = {
 SHOWN_WITH = {
     "apl": {"a": (0.5, -0.3)},
     "celu": {"alpha": 2.0},
+    "clamped_swiglu": {"limit": 2.0},
+    "finer": {"omega": 0.7},
     "jump_relu": {"theta": 1.0},
     "k_sparse": {"k": 3},
     "leaky_relu": {"alpha": 0.1},
     "maxout": {"pieces": 2},
+    "quantize": {"low": -2, "high": 2},
     "snake_beta": {"alpha": 2.0},
+    "soft_cap": {"cap": 2.0},
     "soft_exponential": {"alpha": 0.3},
     "srelu": {"a_right": 0.5},
     "swish": {"beta": 0.5},
@@ -59,7 +72,8 @@ INTRODUCTION = """\
 Every function in the catalogue, as `ogive.NAME` or `ogive.get("NAME")`. `ogive.get` ignores case
 and underscores, so `"HardSwish"` and `"LeakyReLU"` need no alias. σ is the logistic function and Φ
 the normal distribution function. Pictures show the value (solid) and the derivative (dashed). Kinks
-are those at the defaults. A layer learns the parameters in **bold** unless told otherwise.
+are those at the defaults. A layer learns the parameters in **bold** unless told otherwise,
+with one value for each channel, or one for all channels where there is a †.
 """
 
 
@@ -68,13 +82,18 @@ def section_of(f):
 
 
 def as_call(params):
-    return ", ".join(f"{name}={value}" for name, value in params.items())
+    return ", ".join(f"{name}={value}" for name, value in params.items()).replace(str(1 / 3), "⅓")
 
 
 def shows(f, x):
     """Whether the value or one of two derivatives jumps at this change of branch."""
     curves = (f, f.derivative(), f.derivative().derivative())
     return not all(abs(curve(x + 1e-9) - curve(x - 1e-9)) < 1e-6 for curve in curves)
+
+
+def marked(f, parameter):
+    text = f"**{parameter}**" if parameter in f.learned else parameter
+    return text + "†" * (parameter in f.shared)
 
 
 def facts(name):
@@ -85,12 +104,10 @@ def facts(name):
     for paragraph in inspect.getdoc(f).split("\n\n"):
         text = re.sub(r"([|*])", r"\\\1", " ".join(paragraph.split()))
         yield re.sub(r"^(.+ \d{4}), (.+)\.$", r"\1, *\2*.", text)
-    if f.is_unary:
-        marked = (f"**{p}**" if p in f.learned else p for p in f.defaults)
-        if f.defaults:
-            yield f"Defaults: {as_call(dict(zip(marked, f.defaults.values(), strict=True)))}."
-        if kinks := [f"{kink + 0:g}".replace("-", "−") for kink in f.kinks() if shows(f, kink)]:
-            yield f"Kinks: {', '.join(kinks)}."
+    if f.defaults and section_of(f) not in ("simplex", "selection"):
+        yield f"Defaults: {as_call({marked(f, p): v for p, v in f.defaults.items()})}."
+    if f.is_unary and (kinks := [kink + 0 for kink in f.kinks() if shows(f, kink)]):
+        yield f"Kinks: {', '.join(f'{kink:g}' for kink in kinks)}.".replace("-", "−")
     if name in _ALIASES:
         yield f"Aliases: {', '.join(f'`{alias}`' for alias in _ALIASES[name])}."
     if name in SHOWN_WITH:
@@ -118,10 +135,10 @@ def draw(name, ax):
             line.set(color=colour, linewidth=1.4)
         low, high = np.clip(ax.dataLim.intervaly, -4, limits[1])
         ax.set(xlim=limits, ylim=(low - (high - low) / 20, high + (high - low) / 20))
-    elif isinstance(f, GatedUnit):
+    elif section_of(f) == "glu":
         gate = np.linspace(-4, 4, 401)
         for value, shade in ((1.0, 1), (0.5, 0.6), (-1.0, 0.3)):
-            ax.plot(gate, f(gate, value), color=BLUE, alpha=shade, linewidth=1.4)
+            ax.plot(gate, f(gate, value, **params), color=BLUE, alpha=shade, linewidth=1.4)
         ax.set(xlim=(-4, 4))
     else:
         result = f(SCORES, **params)
@@ -147,7 +164,7 @@ def picture(name):
 
 def main():
     (DOCS / "gallery").mkdir(exist_ok=True)
-    for name in og.names():
+    for name in sys.argv[1:] or og.names():
         picture(name).save(DOCS / "gallery" / f"{name}.png", optimize=True)
     (DOCS / "gallery.md").write_text(page(), encoding="utf-8")
 
