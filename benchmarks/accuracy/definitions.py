@@ -100,6 +100,23 @@ def rational(x, p, q):
     return sum(p_j * x**j for j, p_j in enumerate(p)) / (1 + abs(below))
 
 
+def straight_through(value, surrogate):
+    return value + (surrogate - constant(surrogate))
+
+
+def spike(x, alpha=2):
+    return straight_through(1 if x > 0 else 0, atan(mp.pi / 2 * constant(alpha) * x) / mp.pi)
+
+
+def quantize(x, step=1, low=-128, high=127):
+    clipped = low if x / step < low else high if x / step > high else x / step
+    return step * straight_through(mp.nint(constant(clipped)), clipped)
+
+
+def derf(x, alpha=0.5, shift=0, weight=1, bias=0):
+    return weight * (1 - erfc(alpha * x + shift)) + bias
+
+
 CATALOGUE = {
     "identity": lambda x: x,
     "step": lambda x: 1 if x >= 0 else 0,
@@ -153,6 +170,13 @@ CATALOGUE = {
     "xielu": xielu,
     "apl": apl,
     "rational": rational,
+    "poly_relu": lambda x, a: a[0] + sum(a[i] * relu(x) ** i for i in range(1, len(a))),
+    "dyt": lambda x, alpha=0.5, weight=1, bias=0: weight * tanh(alpha * x) + bias,
+    "derf": derf,
+    "soft_cap": lambda x, cap=30: cap * tanh(x / cap),
+    "finer": lambda x, omega=30: sin(omega * (abs(x) + 1) * x),
+    "spike": spike,
+    "quantize": quantize,
 }
 
 PRIMITIVES = {
@@ -220,3 +244,27 @@ def entmax15(row):
 
 
 ALONG_AXIS = {f.__name__: f for f in (softmax, log_softmax, sparsemax, entmax15)}
+
+
+def rms_norm(row, eps=1e-6):
+    inverse = 1 / sqrt(sum(x**2 for x in row) / mp.mpf(len(row)) + eps)
+    return [x * inverse for x in row]
+
+
+def layer_norm(row, eps=1e-5):
+    mean = sum(row) / mp.mpf(len(row))
+    return rms_norm([x - mean for x in row], eps)
+
+
+def poly_norm(row, eps=1e-6):
+    powers = [rms_norm([x**i for x in row], eps) for i in (1, 2, 3)]
+    return [sum(terms) / mp.mpf(3) + 1 for terms in zip(*powers, strict=True)]
+
+
+NORMS = {f.__name__: f for f in (rms_norm, layer_norm, poly_norm)}
+
+
+def clamped_swiglu(gate, value, limit=7, alpha=1.702):
+    gate = limit if gate > limit else gate
+    value = limit if value > limit else -limit if value < -limit else value
+    return gate * sigmoid(alpha * gate) * (value + 1)

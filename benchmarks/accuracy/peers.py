@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import torch
 import torch.nn.functional as F
 
+from . import norms
+
 TORCH = {
     "celu": F.celu,
     "elu": F.elu,
@@ -57,6 +59,12 @@ JAX = {
     "tanh": jnp.tanh,
 }
 
+TORCH_NORMS = {
+    "layer_norm": lambda x: F.layer_norm(x, x.shape[-1:]),
+    "rms_norm": lambda x: F.rms_norm(x, x.shape[-1:], eps=1e-6),
+}
+JAX_NORMS = {"layer_norm": jax.nn.standardize}
+
 
 def torch_derivatives(f, x):
     """The value and two derivatives of an elementwise f at a NumPy array, by torch's autograd."""
@@ -79,3 +87,23 @@ def jax_derivatives(f, x):
     second = jax.grad(lambda x: first(x).sum())
     with jax.enable_x64(x.itemsize == 8), jax.numpy_dtype_promotion("standard"):
         return jax.device_get(jax.jit(lambda x: [f(x), first(x), second(x)])(x))
+
+
+def torch_row_derivatives(f, x):
+    """`norms.derivatives` at a NumPy array, by torch's autograd."""
+
+    def grad(function):
+        return lambda x: torch.autograd.grad(function(x).sum(), x, create_graph=True)[0]
+
+    results = norms.derivatives(grad, f, torch.tensor(x, requires_grad=True))
+    return [result.detach().numpy() for result in results]
+
+
+def jax_row_derivatives(f, x):
+    """The same by jax.grad."""
+
+    def grad(function):
+        return jax.grad(lambda x: function(x).sum())
+
+    with jax.enable_x64(x.itemsize == 8), jax.numpy_dtype_promotion("standard"):
+        return jax.device_get(jax.jit(partial(norms.derivatives, grad, f))(x))

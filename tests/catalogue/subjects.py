@@ -10,7 +10,7 @@ from benchmarks.accuracy.definitions import CATALOGUE, PRIMITIVES
 
 DTYPES = [np.float32, np.float64]
 DEFINITIONS = CATALOGUE | {f"math.{name}": f for name, f in PRIMITIVES.items()}
-WITH_LISTS = ["apl", "rational"]
+WITH_LISTS = ["apl", "rational", "poly_relu"]
 WITHOUT_LISTS = [name for name in DEFINITIONS if name not in WITH_LISTS]
 
 # Every parameter away from its default, and exact in float32.
@@ -39,6 +39,13 @@ PARAMS = {
     "xielu": {"alpha_p": 0.375, "alpha_n": 1.25, "beta": 0.25},
     "apl": {"a": (0.375, -0.25), "b": (-0.75, 1.25)},
     "rational": {"p": (0.125, 0.625, 0.5, 0.125), "q": (0.75, 0.25)},
+    "poly_relu": {"a": (0.25, 0.75, -0.375, 0.125)},
+    "dyt": {"alpha": 1.25, "weight": -0.75},  # to the moments' tests, `bias` is the Gaussian's
+    "derf": {"alpha": 1.25, "shift": 0.375, "weight": -0.75},
+    "soft_cap": {"cap": 2.5},
+    "finer": {"omega": 2.5},
+    "spike": {"alpha": 3.0},
+    "quantize": {"step": 0.375, "low": -4.0, "high": 3.0},
 }
 
 

@@ -20,11 +20,15 @@ from tests.catalogue.subjects import (
 
 INF = np.inf
 RANGES = {
-    (0, 1): "step sigmoid gaussian hard_sigmoid sparse_sigmoid laplace math.ndtr math.sigmoid",
-    (-1, 1): "tanh sin softsign sinc isru hard_tanh math.sin math.cos math.tanh math.erf math.sinc",
+    (0, 1): "step spike sigmoid gaussian hard_sigmoid sparse_sigmoid laplace "
+    "math.ndtr math.sigmoid",
+    (-1, 1): "tanh sin softsign sinc isru hard_tanh dyt derf finer "
+    "math.sin math.cos math.tanh math.erf math.sinc",
     (0, INF): "relu relu2 softplus exp squareplus sparse_plus math.softplus math.exprel",
     (-1, INF): "elu celu isrlu math.expm1",
     (-INF, 0): "log_sigmoid",
+    (-30, 30): "soft_cap",
+    (-128, 127): "quantize",
     (0, 2): "math.erfc",
     (0, 6): "relu6",
     (-np.pi / 2, np.pi / 2): "atan math.atan",

@@ -18,7 +18,7 @@ from tests.catalogue.subjects import (
 
 REMOVABLE_AT_ZERO = {"soft_exponential", "snake"}
 MAY_BE_NAN = {*REMOVABLE_AT_ZERO, "rational"}  # a derivative in a parameter, at infinity
-EXACT_DERIVATIVES = [name for name in PARAMS if name != "jump_relu"]
+EXACT_DERIVATIVES = [name for name in PARAMS if name not in ("jump_relu", "spike", "quantize")]
 
 
 def draw(name, dtype):
@@ -30,9 +30,10 @@ def draw(name, dtype):
     def around(value):
         return (value * np.exp2(rng.uniform(-2, 2, x.shape))).astype(dtype)
 
+    typical = PARAMS[name] | ({"bias": 0.125} if "bias" in og.get(name).defaults else {})
     params = {
         key: tuple(map(around, value)) if isinstance(value, tuple) else around(value)
-        for key, value in PARAMS[name].items()
+        for key, value in typical.items()
     }
     if name in REMOVABLE_AT_ZERO:
         sizes = rng.choice([0, 0, 1e-30, 1e-12, 1e-6, 1e-3, 0.1, 1, 1], x.shape)
@@ -103,6 +104,8 @@ def test_derivative_formulas(name):
         ("softplus", {"beta": -2.0}),
         ("srelu", {"a_left": 0.0, "a_right": 0.0}),
         ("star_relu", {"gain": 0.0}),
+        ("dyt", {"alpha": 0.0}),
+        ("poly_relu", {"a": (1.0, -2.0, 0.0)}),
         ("xielu", {"alpha_p": 0.0, "alpha_n": 0.5}),
         ("apl", {"a": (0.5, -0.5), "b": (-1.0, 2.0)}),
         ("rational", {"p": (1.0, 2.0, 3.0, 0.0), "q": (0.5, -2.0)}),

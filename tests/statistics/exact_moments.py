@@ -1,11 +1,13 @@
 """Gaussian moments by mpmath quadrature of the textbook definitions, stored in exact_moments.csv.
 
-`python -m tests.statistics.exact_moments` writes the file again, in a few minutes.
+`python -m tests.statistics.exact_moments` writes the file again, in a few minutes. Given some
+names, it computes only their rows.
 """
 
 import csv
 import functools
 import itertools
+import sys
 from pathlib import Path
 
 import mpmath as mp
@@ -40,6 +42,9 @@ KINKS = {
     "jump_relu": lambda theta, **_: [theta],
     "apl": lambda b, **_: b,
     "rational": lambda q, **_: [-q[0] / q[1]],
+    "quantize": lambda step, low, high: [
+        step * (level + 0.5) for level in range(int(mp.nint(low)), int(mp.nint(high)))
+    ],
 }
 OSCILLATING = {"sin", "sinc", "snake", "snake_beta"}
 NAMES = [name for name in CATALOGUE if name != "inv_softplus"]
@@ -67,8 +72,24 @@ def quadrature(f, bias, scale, kinks=(), oscillating=False, reach=13):
     return mp.matrix([mean, mp.sqrt(mp.fdot(weights, ((y - mean) ** 2 for y in values)))])
 
 
+def _finer(bias, scale, omega):
+    """From Gaussian integrals with a complex exponent, as it has too many waves for panels."""
+    bias, scale = mp.mpf(bias), abs(mp.mpf(scale))
+
+    def half(centre, omega):  # E[exp(iω (u + u²)); u > 0]
+        root = mp.sqrt(1 / (2 * scale**2) - 1j * omega)
+        t = (centre / scale**2 + 1j * omega) / (2 * root)
+        return mp.exp(t * t - (centre / scale) ** 2 / 2) * mp.erfc(-t) / (mp.sqrt(8) * scale * root)
+
+    mean = (half(bias, omega) - half(-bias, omega)).imag
+    square = (1 - (half(bias, 2 * omega) + half(-bias, 2 * omega)).real) / 2
+    return mp.matrix([mean, mp.sqrt(square - mean**2)])
+
+
 def moments(name, bias, scale, **params):
     params = defaults(CATALOGUE[name]) | params
+    if name == "finer":
+        return _finer(bias, scale, **params)
     growth = {"exp": 1, "soft_exponential": params.get("alpha")}.get(name, 0)
     return quadrature(
         functools.partial(CATALOGUE[name], **params),
@@ -115,9 +136,11 @@ def stored():
 
 
 if __name__ == "__main__":
+    chosen, before = sys.argv[1:] or NAMES, list(csv.reader(STORE.read_text().splitlines()))
     with STORE.open("w") as file, mp.workdps(40):
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["name", "params", "bias", "scale", "wrt", "mean", "std"])
         for name in NAMES:
-            for *key, pair in rows(name):
+            writer.writerows(row for row in before if row[0] == name and name not in chosen)
+            for *key, pair in rows(name) if name in chosen else ():
                 writer.writerow([name, *key, *(mp.nstr(mp.chop(v, 1e-20), 17) for v in pair)])
