@@ -46,7 +46,7 @@ def apply(
 ) -> Any:
     """Compute a layer on the inputs that are given, in this dtype or with None in their own."""
     x, *others = (jnp.asarray(each, dtype) for each in inputs if each is not None)
-    return spec.apply(x, arrays, *others)
+    return spec.apply(x, arrays, others)
 
 
 def rrelu(x: ArrayLike, lower: float, upper: float, key: Array | None) -> Array:

@@ -101,7 +101,7 @@ class Activation(_FormulaLayer):
         super().__init__(build.activation(options), dtype, key)
 
     def __call__(self, x: Array, *others: Array, key: Array | None = None) -> Any:
-        return self.spec.apply(x, self._arrays(), *others)
+        return self.spec.apply(x, self._arrays(), others)
 
 
 class Gated(_FormulaLayer):
@@ -127,7 +127,7 @@ class Gated(_FormulaLayer):
         super().__init__(build.gated(options, gate_first), dtype, key)
 
     def __call__(self, x: Array, value: Array | None = None, *, key: Array | None = None) -> Array:
-        return self.spec.apply(x, self._arrays(), *([] if value is None else [value]))
+        return self.spec.apply(x, self._arrays(), () if value is None else (value,))
 
 
 class Normalized(_FormulaLayer):

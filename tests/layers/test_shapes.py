@@ -52,6 +52,12 @@ def test_a_group_is_a_run_of_neighbours(make, learn):
     assert_allclose(layer(x), np.where(x > 0, x, PAIR.repeat(3)[:, None] * x))
 
 
+def test_many_short_groups(compute):
+    x = normal(3, 64)
+    gradient = compute("Activation", "prelu", 64, groups=32).gradients(x)["alpha"]
+    assert_allclose(gradient, x.clip(max=0).reshape(3, 32, 2).sum((0, 2)), rtol=1e-5)
+
+
 def test_an_initializer_draws_one_value_a_group(make):
     alpha = make("Activation", "prelu", 6, groups=3, alpha=make.uniform).params["alpha"]
     assert alpha.shape == np.unique(alpha).shape == (3,)

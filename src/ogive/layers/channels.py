@@ -9,6 +9,7 @@ from ogive.frameworks.views import SAME, View, Views
 
 Array = Any
 
+_VECTOR, _LONG_AXIS = 8, 64  # in entries
 _RANKS = range(65)  # as many axes as an array can have
 _TRAILING_ONES = tuple(View(inner=(1,) * count) for count in _RANKS)
 _MOVED_LAST = tuple(View(depth=depth) for depth in _RANKS)
@@ -25,7 +26,7 @@ def views(
     """The views for `f.on_views`, where the channels have `after` axes behind them.
 
     `others` are the inputs after the first. The last axis of each array in `params` has one value,
-    one for each group or one for each channel. A formula with rows takes no groups.
+    one for each group or one for each channel. Pass `groups` only if `should_split`.
     """
     if f.has_rows:
         whole, per_channel = _MOVED_LAST[after], SAME
@@ -43,6 +44,15 @@ def views(
         view = _TRAILING_ONES[after + 1] if is_coarser else per_channel
         found += (view,) * len(value) if type(f.defaults[name]) is tuple else (view,)
     return found + (whole,) * (f.outputs or 1)
+
+
+def should_split(f: Formula, features: int, groups: int) -> bool:
+    """Whether to give the groups an axis of their own, rather than repeat their values.
+
+    A row must stay one axis. And a long axis that is cut into runs shorter than a vector makes
+    a kernel several times as slow, if it is the innermost.
+    """
+    return not f.has_rows and (features < _LONG_AXIS or features // groups >= _VECTOR)
 
 
 def for_each_channel(array: Array, features: int) -> Array:

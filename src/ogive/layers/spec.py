@@ -1,5 +1,6 @@
 """The static description of a layer, and its call."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,7 +44,7 @@ class Spec:
         """The names of the arrays that a call takes."""
         return [name for name in self.function.inputs if name not in dict(self.fixed)]
 
-    def apply(self, x: Array, arrays: dict[str, Array], *others: Array) -> Any:
+    def apply(self, x: Array, arrays: dict[str, Array], others: Sequence[Array] = ()) -> Any:
         """Compute the layer. `arrays` has the learned and the fixed per-channel values, and
         `others` are the inputs after the first."""
         f, features, groups, axis = self.function, self.features, self.groups, self.axis
@@ -58,7 +59,7 @@ class Spec:
                     "the channel count, or `axis` to where the channels are."
                 )
             axis = axis % rank - rank
-            if groups is not None and f.has_rows:  # a row is one axis, which groups cannot split
+            if groups is not None and not channels.should_split(f, features, groups):
                 arrays = {n: channels.for_each_channel(a, features) for n, a in arrays.items()}
                 groups = None
         elif arrays and x.ndim == 0:
@@ -101,7 +102,7 @@ class Spec:
             parts.append(f"shared=({', '.join(shared)})")
         return ", ".join(parts)
 
-    def _is_packed(self, others: tuple[Array, ...]) -> bool:
+    def _is_packed(self, others: Sequence[Array]) -> bool:
         """Whether the first input holds two. It raises if the call has the wrong number."""
         if isinstance(self.function, GatedUnit) and not others:
             return True

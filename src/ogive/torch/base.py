@@ -87,7 +87,7 @@ class FormulaLayer(nn.Module):
 
     def _compute(self, x: Tensor, others: tuple[Any, ...]) -> Any:
         if not self._starts:
-            return self.spec.apply(x, {}, *others)
+            return self.spec.apply(x, {}, others)
         arrays = self._arrays()
         if per_sample.is_asked_of(arrays):
             return per_sample.call(self.spec.apply, arrays, x, *others)
@@ -97,7 +97,7 @@ class FormulaLayer(nn.Module):
                 "train the parameters of a layer with more. Use grad_sample_mode='ew', or give a "
                 "Gated layer one packed array."
             )
-        return self.spec.apply(x, arrays, *others)
+        return self.spec.apply(x, arrays, others)
 
     def _arrays(self) -> dict[str, Tensor]:
         held: dict[str, Any] = self._parameters  # several times quicker than Module.__getattr__

@@ -35,7 +35,8 @@ def has_no_samples(x: Tensor) -> bool:
 
 
 def call(compute: Callable[..., Any], arrays: Mapping[str, Any], x: Tensor, *others: Any) -> Any:
-    """`compute(x, arrays, *others)`, with a copy of each expanded weight for each sample."""
+    """`compute(x, arrays)`, with a copy of each expanded weight for each sample. Any `others` are
+    further inputs, which `compute` gets as one more argument."""
     expanded = {name: array for name, array in arrays.items() if _is_expanded(array)}
     axis = 0 if next(iter(expanded.values())).batch_first else 1
     count, from_end = x.shape[axis], axis - x.ndim
@@ -53,7 +54,8 @@ def call(compute: Callable[..., Any], arrays: Mapping[str, Any], x: Tensor, *oth
     def on_sample(own: dict[str, Tensor], *sample: Any) -> Any:
         pairs = zip(sample, axes, strict=True)
         first, *rest = (each if at is None else each.unsqueeze(at) for each, at in pairs)
-        y = compute(first, {**arrays, **own}, *rest)
+        own = {**arrays, **own}
+        y = compute(first, own, rest) if rest else compute(first, own)
         return tuple(each.squeeze(axis) for each in y) if isinstance(y, tuple) else y.squeeze(axis)
 
     return torch.vmap(on_sample, (0, *axes), axis)(copies, x, *others)

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import ogive as og
+import ogive.torch as ogt
 from tests.integration.subjects import ROWS, SUBJECTS
 from tests.integration.torch_subjects import gradients, loss, network, step, tensors
 
@@ -21,7 +22,7 @@ def whole(tensor):
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def check_data_parallel(wrap):
+def check_data_parallel(wrap, network=network):
     x, rank = tensors(8)[0].detach(), dist.get_rank()
     expected, slopes = step(network(), x)
     model = wrap(network())
@@ -35,6 +36,14 @@ def shard_layers(model):
     for layer in model[:5]:
         fully_shard(layer)
     return fully_shard(model)
+
+
+def shared_and_grouped():
+    """Parameters that have fewer values than there are processes, or an odd number."""
+    return torch.nn.Sequential(
+        ogt.Activation("snake_beta", 6, shared="beta", groups=3, alpha=[0.5, 1.0, 2.0]),
+        ogt.Activation("rms_norm", 6, groups=3),
+    )
 
 
 def check_dtensor(mesh, name, placements, rows, *, silent):
@@ -59,6 +68,7 @@ def main(rank, store):
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     check_data_parallel(DistributedDataParallel)
     check_data_parallel(shard_layers)
+    check_data_parallel(shard_layers, shared_and_grouped)
 
     mesh = init_device_mesh("cpu", (2,))
     for name in SUBJECTS:
