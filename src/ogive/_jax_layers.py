@@ -11,8 +11,7 @@ from jax.nn.initializers import Initializer, orthogonal, variance_scaling
 from jax.typing import ArrayLike, DTypeLike
 
 import ogive
-from ogive.formulas import Formula
-from ogive.layers.arguments import Start, Traced
+from ogive.layers.arguments import Function, Start, Traced
 from ogive.layers.prior import scale_penalty
 from ogive.layers.spec import Spec
 
@@ -67,20 +66,20 @@ def penalty(
 
 
 def gain_normal(
-    f: Formula | str, *, mode: Mode = "fan_in", in_axis: int = -2, out_axis: int = -1, **params: Any
+    f: Function, *, mode: Mode = "fan_in", in_axis: int = -2, out_axis: int = -1, **params: Any
 ) -> Initializer:
     """Like `he_normal`, with standard deviation gain(f) / √fan. `params` are `f`'s."""
     return variance_scaling(_gain(f, params) ** 2, mode, "truncated_normal", in_axis, out_axis)
 
 
 def gain_uniform(
-    f: Formula | str, *, mode: Mode = "fan_in", in_axis: int = -2, out_axis: int = -1, **params: Any
+    f: Function, *, mode: Mode = "fan_in", in_axis: int = -2, out_axis: int = -1, **params: Any
 ) -> Initializer:
     """Like `he_uniform`, with standard deviation gain(f) / √fan. `params` are `f`'s."""
     return variance_scaling(_gain(f, params) ** 2, mode, "uniform", in_axis, out_axis)
 
 
-def gain_orthogonal(f: Formula | str, *, out_axis: int = -1, **params: Any) -> Initializer:
+def gain_orthogonal(f: Function, *, out_axis: int = -1, **params: Any) -> Initializer:
     """A scaled orthogonal matrix whose entries have mean square gain(f)² / fan_in."""
     gain = _gain(f, params)
 
@@ -92,5 +91,5 @@ def gain_orthogonal(f: Formula | str, *, out_axis: int = -1, **params: Any) -> I
     return init
 
 
-def _gain(f: Formula | str, params: dict[str, Any]) -> float:
+def _gain(f: Function, params: dict[str, Any]) -> float:
     return float(ogive.gain(f, **params))

@@ -239,3 +239,10 @@ def test_bad_calls():
         ot.Activation(cell, inplace=True)
     with pytest.raises(ValueError, match=r"output of shape \(2, 1\)"):
         ot.Activation("maxout", pieces=4, inplace=True)(x)
+
+
+def test_a_layer_holds_the_formula_and_not_the_module_that_it_was_made_from(make):
+    module, x = torch.nn.LeakyReLU(0.5), normal(2, 2)
+    layer = make("Activation", module)
+    module.negative_slope = 0.0
+    assert_allclose(layer(x), np.maximum(x, x / 2))

@@ -12,8 +12,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from ogive.flax.activations import Normalized
-from ogive.formulas import Formula
 from ogive.layers import recipe
+from ogive.layers.arguments import Function
 from ogive.layers.unit_weights import unit_weights
 from ogive.statistics.tailor import DEFAULT_ZETA
 
@@ -154,7 +154,7 @@ class MLP(nnx.Module):
     Args:
         in_features, out_features: The lengths of the input's and the output's last axis.
         width, depth: The size and the number of the hidden layers.
-        f: A formula or its name.
+        f: An elementwise formula, or anything that `ogive.get` makes one of.
         zeta: How much the gradients' variance grows through the stack (`ogive.tailor`).
         dtype, param_dtype: Those of the computation and of the parameters.
         rngs: The random state for the weights.
@@ -168,7 +168,7 @@ class MLP(nnx.Module):
         width: int,
         depth: int,
         *,
-        f: Formula[...] | str = recipe.DEFAULT_ACTIVATION,
+        f: Function = recipe.DEFAULT_ACTIVATION,
         zeta: float = DEFAULT_ZETA,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,

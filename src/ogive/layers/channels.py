@@ -9,7 +9,7 @@ from ogive.frameworks.views import SAME, View, Views
 
 Array = Any
 
-_VECTOR, _LONG_AXIS = 8, 64  # in entries
+_VECTOR, _LONG_AXIS = 16, 64  # in entries
 _RANKS = range(65)  # as many axes as an array can have
 _TRAILING_ONES = tuple(View(inner=(1,) * count) for count in _RANKS)
 _MOVED_LAST = tuple(View(depth=depth) for depth in _RANKS)

@@ -4,8 +4,9 @@ import math
 from typing import Any, NamedTuple
 
 import ogive
-from ogive.formulas import Formula, activation
+from ogive.formulas import activation
 from ogive.layers import arguments
+from ogive.layers.arguments import Function
 from ogive.statistics.tailor import tailor
 
 DEFAULT_ACTIVATION = "silu"
@@ -64,7 +65,7 @@ def stack(
     out_features: int,
     width: int,
     depth: int,
-    f: Formula[...] | str,
+    f: Function,
     zeta: float,
     params: dict[str, Any],
 ) -> Stack:

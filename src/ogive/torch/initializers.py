@@ -11,7 +11,7 @@ import torch
 from torch import Generator, Tensor, nn
 
 import ogive
-from ogive.formulas import Formula
+from ogive.layers.arguments import Function
 
 Mode = Literal["fan_in", "fan_out"]
 
@@ -19,7 +19,7 @@ Mode = Literal["fan_in", "fan_out"]
 @torch.no_grad()
 def gain_normal_(
     tensor: Tensor,
-    f: Formula | str,
+    f: Function,
     *,
     mode: Mode = "fan_in",
     generator: Generator | None = None,
@@ -34,7 +34,7 @@ def gain_normal_(
 @torch.no_grad()
 def gain_uniform_(
     tensor: Tensor,
-    f: Formula | str,
+    f: Function,
     *,
     mode: Mode = "fan_in",
     generator: Generator | None = None,
@@ -47,7 +47,7 @@ def gain_uniform_(
 
 
 def gain_orthogonal_(
-    tensor: Tensor, f: Formula | str, *, generator: Generator | None = None, **params: Any
+    tensor: Tensor, f: Function, *, generator: Generator | None = None, **params: Any
 ) -> Tensor:
     """Fill `tensor` with a scaled orthogonal matrix whose entries have mean square gain²/fan_in."""
     outputs, fan_in = prod(tensor.shape[:1]), prod(tensor.shape[1:])

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ogive.formulas import Formula
 from ogive.layers import recipe
+from ogive.layers.arguments import Function
 from ogive.layers.recipe import residual
 from ogive.layers.unit_weights import unit_weights
 from ogive.statistics.tailor import DEFAULT_ZETA
@@ -214,7 +214,7 @@ class MLP(nn.Module):
     Args:
         in_features, out_features: The lengths of the input's and the output's last axis.
         width, depth: The size and the number of the hidden layers.
-        f: A formula or its name.
+        f: An elementwise formula, or anything that `ogive.get` makes one of.
         zeta: How much the gradients' variance grows through the stack (`ogive.tailor`).
         device, dtype: Those of the parameters.
         **params: Values of `f`'s parameters.
@@ -227,7 +227,7 @@ class MLP(nn.Module):
         width: int,
         depth: int,
         *,
-        f: Formula[...] | str = recipe.DEFAULT_ACTIVATION,
+        f: Function = recipe.DEFAULT_ACTIVATION,
         zeta: float = DEFAULT_ZETA,
         device: Device = None,
         dtype: torch.dtype | None = None,
