@@ -1,17 +1,16 @@
 """The factor by which weights make up for what an activation does to the signal's size."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ogive.catalogue import get_formula
-from ogive.formulas import Formula
 from ogive.graph import ops
 from ogive.graph.node import Node
 from ogive.statistics.moments import statistics
 
 
-def gain(f: Formula[...] | str, **params: Any) -> Any:
+def gain(f: Callable[..., Any] | str, **params: Any) -> Any:
     """1 / √E[f(z)²] for a standard normal z: √2 for ReLU, 1.5335 for GELU.
 
     Weights with standard deviation gain / √fan_in keep the pre-activations at unit variance.

@@ -25,7 +25,7 @@ _PROBES = (-1e150, 0, 1e150)  # the quadrature itself meets any other gap that m
 
 
 def moments(
-    f: Formula[...] | str, bias: Real = None, scale: Real = None, /, **params: Real
+    f: Callable[..., Any] | str, bias: Real = None, scale: Real = None, /, **params: Real
 ) -> tuple[Real, Real]:
     """The mean and standard deviation of f(scale · z + bias) for a standard normal z.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from ogive.catalogue import get_formula
@@ -13,7 +14,7 @@ from ogive.statistics.moments import moment_graphs, require_defined, require_mom
 
 
 def normalized(
-    f: Formula[...] | str, min_std: float = 1e-3, *, norm_grad_block: bool = False
+    f: Callable[..., Any] | str, min_std: float = 1e-3, *, norm_grad_block: bool = False
 ) -> Formula[...]:
     """The formula (f(scale · x + bias) − mean) / max(std, min_std), with f's exact moments.
 

@@ -6,6 +6,7 @@ for a straight line and more for anything else. `tailor` solves χ^depth = ζ.
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ _TIE_BREAK = 0.1  # among starts of like drift, a small bias and a scale near 1 
 
 
 def tailor(
-    f: Formula[...] | str, depth: int, *, zeta: float = DEFAULT_ZETA, **params: Any
+    f: Callable[..., Any] | str, depth: int, *, zeta: float = DEFAULT_ZETA, **params: Any
 ) -> tuple[float, float]:
     """The (bias, scale) at which `depth` normalized layers grow the gradients' variance ζ-fold.
 
