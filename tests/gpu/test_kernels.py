@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 
 import ogive as og
-from benchmarks.accuracy import contract
+from benchmarks.accuracy import contract, norms
 from tests.catalogue.subjects import (
     DEFINITIONS,
     DTYPES,
@@ -177,3 +177,9 @@ def test_kernels_build_for_sm_90(tmp_path, pytestconfig):
     # A backward pass is the moments, the main pass and the last sum of parameter gradients.
     launches = {name: each["launches"] for name, each in report.items() if each["launches"] > 1}
     assert launches == {"huge": 2, "rows": 3, "images": 3, "norm": 3}
+
+
+def test_a_norm_on_rows_of_any_size(gpu):
+    x = norms.rows(np.float32, 8)
+    got = gpu.run(lambda x: og.layer_norm(x, eps=0.0), x)
+    assert norms.Exact("layer_norm", x, eps=0.0).worst(got[:, :1], 0) <= contract.K[0]

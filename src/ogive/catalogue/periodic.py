@@ -90,5 +90,5 @@ def finer(x: Real, omega: Real = 30.0) -> Real:
     Liu et al. 2024, FINER: Flexible Spectral-Bias Tuning in Implicit Neural Representation by
     Variable-Periodic Activation Functions.
     """
-    angle = omega * (abs(x) + 1) * x
+    angle = omega * (abs(x) * x + x)
     return math.where(abs(angle) < math.inf, math.sin(angle), 0)
