@@ -22,7 +22,7 @@ from benchmarks.speed import cases, report, timing
 from benchmarks.speed.measure import DisagreementError, measure, warm
 from benchmarks.speed.studies import STUDIES
 
-CONTESTS = ["elementwise", "normalized", "layers", "gated", "rows", "small", "layouts"]
+CONTESTS = ["elementwise", "normalized", "layers", "gated", "rows", "blocks", "small", "layouts"]
 
 
 def parse(arguments):
@@ -31,7 +31,7 @@ def parse(arguments):
     add("--full", action="store_true", help="every case, not a selection; implied by --function")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--suite", nargs="+", choices=[*CONTESTS, *STUDIES])
-    add("--function", nargs="+", choices=og.names(), metavar="NAME")
+    add("--function", nargs="+", choices=[*og.names(), *cases.BLOCKS], metavar="NAME")
     add("--interface", nargs="+", choices=["numpy", "torch", "compile", "jax"])
     add("--size", nargs="+", choices=list(cases.SIZES))
     add("--layout", nargs="+", choices=["rows", *cases.IMAGES, "strided"])

@@ -7,6 +7,7 @@ from itertools import product
 import numpy as np
 
 import ogive as og
+from benchmarks.speed.blocks import BLOCKS
 
 # For each size, the shapes of rows × channels and of N × C × H × W.
 SIZES = {
@@ -38,7 +39,7 @@ ARGUMENTS = {
 @dataclass(frozen=True)
 class Case:
     suite: str
-    kind: str  # function, layer, normalized, gated, packed or rows
+    kind: str  # function, layer, normalized, gated, packed, rows or block
     function: str
     library: str
     backward: bool
@@ -63,6 +64,17 @@ class Case:
     def parameters(self):
         return {**self.formula.defaults, **self.arguments}
 
+    @property
+    def arrays(self):
+        """How many go in, and how many come out."""
+        if self.kind == "block":
+            ours = BLOCKS[self.function].ours
+            return len(ours.inputs), ours.outputs or 1
+        return 1 + (self.kind == "gated"), 1
+
+    def cotangents(self, shape):
+        return [noise(tuple(shape), 8 + i) for i in range(self.arrays[1])]
+
     def inputs(self):
         """The input arrays in float32, contiguous, with channels on axis 1."""
         x = noise(self.shape, 0)
@@ -72,7 +84,7 @@ class Case:
             return [(x - mean.astype(x.dtype)) / std.astype(x.dtype)]
         if self.function == "inv_softplus":
             return [np.abs(x) + 0.1]
-        return [x, noise(self.shape, 1)] if self.kind == "gated" else [x]
+        return [noise(self.shape, i) for i in range(self.arrays[0])]
 
 
 @lru_cache(maxsize=8)
@@ -96,11 +108,11 @@ def grid(
     for size, layout, dtype, library, function, backward in product(
         sizes, layouts, dtypes, libraries, functions, passes
     ):
-        beyond_numpy = backward or dtype == "bfloat16" or kind in ("layer", "normalized")
+        beyond_numpy = backward or dtype == "bfloat16" or kind in ("layer", "normalized", "block")
         if (library == "numpy" and beyond_numpy) or (library == "jax" and layout == "strided"):
             continue
         compiles = compiled and library == "torch"
-        interfaces = ("torch", "compile") if compiles else (library,)
+        interfaces = ("torch", "compile") if compiles and kind != "block" else (library,)
         where = (size, SIZES[size][layout in IMAGES], layout, dtype, device)
         yield Case(suite, kind, function, library, backward, *where, compiles, interfaces)
 
@@ -120,6 +132,7 @@ def _representative_on_cpu():
     for kind in ("gated", "packed"):
         yield from cases("gated", kind, GATED[:2], ["0.5M"])
     yield from cases("rows", "rows", ALONG_ROWS, ["0.5M"], compiled=False)
+    yield from training("blocks", "block", BLOCKS, ["0.5M", "13M"])
     yield from _small(["relu", "selu"])
     variants = partial(cases, "layouts", "function", ["gelu"], ["2M"], compiled=False)
     yield from variants(layouts=["strided", "channels-last"])
@@ -134,6 +147,7 @@ def _everything_on_cpu():
     for kind in ("gated", "packed"):
         yield from cases("gated", kind, GATED, sizes)
     yield from cases("rows", "rows", ALONG_ROWS, sizes)
+    yield from cases("blocks", "block", BLOCKS, sizes, passes=[True])
     yield from _small(NORMALIZED)
     for kind, functions in (("function", REPRESENTATIVE), ("normalized", ["selu"])):
         yield from cases("layouts", kind, functions, ["2M"], layouts=["strided", "channels-last"])
@@ -164,6 +178,7 @@ def _on_gpu(full):
     for kind in ("gated", "packed"):
         yield from cases("gated", kind, GATED[:few], sizes)
     if full:
+        yield from cases("blocks", "block", BLOCKS, sizes[:1], dtypes=["float32"])
         dense = [name for name in ALONG_ROWS if name not in ("sparsemax", "entmax15")]
         yield from cases("rows", "rows", dense, sizes[:1], dtypes=["float32"])
         yield from cases("layouts", "function", ["gelu"], sizes, layouts=["strided"])

@@ -11,9 +11,16 @@ from flax import nnx
 import ogive.flax as layers
 from benchmarks.accuracy.peers import JAX
 from benchmarks.speed import textbook
-from benchmarks.speed.cases import noise
+from benchmarks.speed.blocks import BLOCKS, surrogate_slope
 from benchmarks.speed.rivals import Contest, as_called, our_function, per_channel, sample
 
+
+@jax.custom_jvp
+def _spike(x):
+    return (x > 0).astype(x.dtype)
+
+
+_spike.defjvps(lambda tangent, _, x: tangent * surrogate_slope(x))
 XP = textbook.namespace(
     jnp,
     relu=lambda x: jnp.where(x > 0, x, 0),
@@ -21,8 +28,13 @@ XP = textbook.namespace(
     softplus=lambda x: jnp.log1p(jnp.exp(x)),
     cast=lambda mask, like: mask.astype(like.dtype),
     ndtr=lambda x: 0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5),
+    mean=lambda x: x.mean(-1, keepdims=True),
+    rsqrt=jax.lax.rsqrt,
+    detach=jax.lax.stop_gradient,
+    spike=_spike,
 )
 BUILT_IN = JAX | {"log_softmax": jax.nn.log_softmax, "softmax": jax.nn.softmax}
+NORMS = {"rms_norm": nnx.RMSNorm, "layer_norm": partial(nnx.LayerNorm, epsilon=1e-5)}
 
 
 def _axis(case):
@@ -36,6 +48,14 @@ def _parameter_dtype(case):
 def _stateless(f):
     """Every rival is a function (learned, state, *inputs) -> (value, state), and those two."""
     return (lambda learned, state, *inputs: (f(*inputs), state)), (), ()
+
+
+def _learning(case, f):
+    def make(start):
+        return jnp.array(start[None] if start.ndim else start, case.dtype)
+
+    learned = BLOCKS[case.function].learned(case.shape[-1], make)
+    return (lambda learned, state, *inputs: (f(*inputs, **learned), state)), learned, ()
 
 
 def _split(module, activation=lambda y: y):
@@ -56,6 +76,11 @@ def _k_sparse(x, k):
 
 def _peers(case):
     channels = case.shape[1]
+    if case.kind == "block":
+        peers = {"textbook": _learning(case, partial(BLOCKS[case.function].textbook, XP))}
+        if norm := NORMS.get(case.function):
+            peers["built-in"] = _split(norm(channels, rngs=nnx.Rngs(0)))
+        return peers
     if case.kind == "normalized":
         dtypes = {"dtype": case.dtype, "param_dtype": _parameter_dtype(case)}
         norm = nnx.BatchNorm(channels, axis=_axis(case), rngs=nnx.Rngs(0), **dtypes)
@@ -87,6 +112,8 @@ def _functions(case):
 
 
 def _ours(case):
+    if case.kind == "block":
+        return _learning(case, BLOCKS[case.function].ours)
     if case.kind not in ("layer", "normalized"):
         return _stateless(our_function(case))
     layer = layers.Activation if case.kind == "layer" else layers.Normalized
@@ -94,19 +121,20 @@ def _ours(case):
     return _split(layer(case.function, case.shape[1], **settings, **case.arguments))
 
 
-def _call(rival, inputs, cotangent):
+def _call(rival, inputs, cotangents):
     """Everything that is computed is returned, so that XLA can leave none of it out."""
     apply, learned, state = rival
 
     @jax.jit
-    def run(learned, state, inputs, cotangent):
-        if cotangent is None:
+    def run(learned, state, inputs, cotangents):
+        if cotangents is None:
             return apply(learned, state, *inputs)
         y, pull, state = jax.vjp(lambda p, xs: apply(p, state, *xs), learned, inputs, has_aux=True)
-        to_learned, to_inputs = pull(cotangent)
-        return y, *to_inputs, to_learned, state
+        ys, structure = jax.tree.flatten(y)
+        to_learned, to_inputs = pull(structure.unflatten(cotangents))
+        return *ys, *to_inputs, to_learned, state
 
-    return partial(run, learned, state, inputs, cotangent)
+    return partial(run, learned, state, inputs, cotangents)
 
 
 def _copier(x):
@@ -140,11 +168,13 @@ def contest(case):
         inputs = [np.moveaxis(values, 1, -1) for values in inputs]
     inputs = [jnp.array(values, case.dtype) for values in inputs]
     apply, *held = ours = _ours(case)
-    shape = jax.eval_shape(apply, *held, *inputs)[0].shape
-    cotangent = jnp.array(noise(shape, 2), case.dtype) if case.backward else None
+    shape = jax.tree.leaves(jax.eval_shape(apply, *held, *inputs))[0].shape
+    cotangents = (
+        [jnp.array(c, case.dtype) for c in case.cotangents(shape)] if case.backward else None
+    )
     return Contest(
-        ours={"jax": _call(ours, inputs, cotangent)},
-        peers={title: _call(rival, inputs, cotangent) for title, rival in _peers(case).items()},
+        ours={"jax": _call(ours, inputs, cotangents)},
+        peers={title: _call(rival, inputs, cotangents) for title, rival in _peers(case).items()},
         copy=_copier(inputs[0]),
         to_numpy=lambda array: sample(np.asarray(array)).astype(np.float64),
         clocks={"wall": partial(_clock, wait_for_each=case.device == "cpu")},

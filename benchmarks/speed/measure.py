@@ -29,8 +29,8 @@ def agree(got, expected, dtype):
 
 
 def check(case, contest):
-    """Compare values and the inputs' gradients. Returns the size of the result, in elements."""
-    count = 1 + case.backward * (2 if case.kind == "gated" else 1)
+    """Compare values and the inputs' gradients. Returns the size of a result, in elements."""
+    count = case.arrays[1] + case.backward * case.arrays[0]
     results = {}
     for name, call in (contest.ours | contest.peers).items():
         arrays = call()[:count]
@@ -50,10 +50,10 @@ def measure(case, seconds):
     """A row for each of the case's interfaces and clocks."""
     timing.settle_allocator()
     contest = build(case)
-    outputs = check(case, contest)
+    outputs = case.arrays[1] * check(case, contest)
     contest.copy()
     one = prod(case.shape)
-    inputs = 2 * one if case.kind == "gated" else one
+    inputs = case.arrays[0] * one
     # Backward reads the inputs and the cotangent, and writes the gradients. A copy moves 2 arrays.
     moved = inputs + outputs + case.backward * (2 * inputs + outputs)
     calls = contest.ours | contest.peers

@@ -4,6 +4,7 @@ from collections import defaultdict
 from statistics import geometric_mean
 
 WORST_ALLOWED = {"cpu": 0.85, "cuda": 0.95}
+WORST_IN_SUITE = {"small": 0, "blocks": 0.95}
 BANDWIDTH_TARGET = 0.85
 ROW_TARGETS = {"sparsemax": 2, "entmax15": 2, "k_sparse": 2}
 
@@ -113,7 +114,7 @@ def summary(rows):
     for (name, interface, direction, target), members in sorted(groups.items()):
         mean = geometric_mean(row["speedup"] for row in members)
         worst = min(members, key=lambda row: row["speedup"])
-        least = 0 if worst["suite"] == "small" else WORST_ALLOWED[worst["device"]]
+        least = WORST_IN_SUITE.get(worst["suite"], WORST_ALLOWED[worst["device"]])
         by_size = defaultdict(list)
         for row in members:
             by_size[row["size"]].append(row["speedup"])

@@ -10,7 +10,7 @@ import ogive as og
 
 @dataclass
 class Contest:
-    """Calls without arguments that return the value, and then any gradients, inputs' first."""
+    """Calls without arguments that return the values, and then any gradients, inputs' first."""
 
     ours: dict[str, Callable[[], Any]]  # by interface
     peers: dict[str, Callable[[], Any]]

@@ -7,7 +7,20 @@ from math import pi, sqrt
 from types import SimpleNamespace
 
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
-_SHARED = ("abs", "atan", "clip", "exp", "expm1", "log", "log1p", "sin", "sqrt", "tanh", "where")
+_SHARED = (
+    "abs",
+    "atan",
+    "clip",
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "round",
+    "sin",
+    "sqrt",
+    "tanh",
+    "where",
+)
 
 
 def namespace(module, **others):

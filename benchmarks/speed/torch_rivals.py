@@ -5,12 +5,25 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import ogive.torch as layers
 from benchmarks.accuracy.peers import TORCH
 from benchmarks.speed import textbook, timing
-from benchmarks.speed.cases import noise
+from benchmarks.speed.blocks import BLOCKS, surrogate_slope
 from benchmarks.speed.rivals import Contest, as_called, our_function, per_channel, sample
+
+
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return (x > 0).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return cotangent * surrogate_slope(*ctx.saved_tensors)
+
 
 XP = textbook.namespace(
     torch,
@@ -19,6 +32,10 @@ XP = textbook.namespace(
     softplus=lambda x: torch.log1p(torch.exp(x)),
     cast=lambda mask, like: mask.to(like.dtype),
     ndtr=lambda x: 0.5 + 0.5 * torch.erf(x * 0.5**0.5),
+    mean=lambda x: x.mean(-1, keepdim=True),
+    rsqrt=torch.rsqrt,
+    detach=torch.detach,
+    spike=lambda x: Spike.apply(x),
 )
 BUILT_IN = TORCH | {
     "atan": torch.atan,
@@ -28,6 +45,28 @@ BUILT_IN = TORCH | {
     "sin": torch.sin,
     "softmax": partial(torch.softmax, dim=-1),
 }
+BUILT_IN_BLOCKS = {
+    "rms_norm": lambda x, weight: F.rms_norm(x, weight.shape, weight, 1e-6),
+    "layer_norm": lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias),
+    "quantize": lambda x, step: torch._fake_quantize_learnable_per_tensor_affine(
+        x, step[None], step.new_zeros(1), -128, 127
+    ),
+}
+
+
+class Learning(nn.Module):
+    """A function of a block's inputs and learned arguments, as a layer."""
+
+    def __init__(self, case, function):
+        super().__init__()
+        self.function = function
+        self.values = BLOCKS[case.function].learned(
+            case.shape[-1], lambda start: nn.Parameter(torch.tensor(start, dtype=torch.float32))
+        )
+        self.learned = nn.ParameterList(tree_leaves(self.values))
+
+    def forward(self, *inputs):
+        return self.function(*inputs, **self.values)
 
 
 class PerChannel(nn.Module):
@@ -85,6 +124,10 @@ def _peers(case):
     """Those that are timed both eager and compiled, and those timed only eager."""
     if case.kind == "rows":
         return _row_peers(case)
+    if case.kind == "block":  # the compiler takes a built-in apart, into the textbook's form
+        written, built_in = BLOCKS[case.function].textbook, BUILT_IN_BLOCKS.get(case.function)
+        eager_only = {"built-in": Learning(case, built_in)} if built_in else {}
+        return {"textbook": Learning(case, partial(written, XP))}, eager_only
     if case.kind == "normalized":
         return {"BatchNorm": AfterBatchNorm(case)}, {}
     name = case.formula.name
@@ -108,6 +151,8 @@ def _peers(case):
 
 
 def _ours(case):
+    if case.kind == "block":
+        return Learning(case, BLOCKS[case.function].ours)
     if case.kind in ("layer", "normalized"):
         layer = layers.Activation if case.kind == "layer" else layers.Normalized
         return layer(case.function, case.shape[1], **case.arguments)
@@ -121,20 +166,24 @@ def _tensor(values, case):
     return tensor
 
 
-def _call(case, f, inputs, cotangent, *, compiled):
+def _as_tuple(result):
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _call(case, f, inputs, cotangents, *, compiled):
     wrt = [*inputs, *(f.parameters() if isinstance(f, nn.Module) else ())]
     if compiled:  # with fullgraph, a graph break or too many recompilations is an error
         f = torch.compile(f, fullgraph=True, dynamic=False)
 
     def forward():
         with torch.no_grad():
-            return (f(*inputs),)
+            return _as_tuple(f(*inputs))
 
     def both():
-        y = f(*inputs)
-        if not y.requires_grad:  # the textbook step
-            return y, torch.zeros_like(y)
-        return y, *torch.autograd.grad(y, wrt, cotangent)
+        ys = _as_tuple(f(*inputs))
+        if not ys[0].requires_grad:  # the textbook step
+            return *ys, torch.zeros_like(ys[0])
+        return *ys, *torch.autograd.grad(ys, wrt, cotangents)
 
     return both if case.backward else forward
 
@@ -178,9 +227,11 @@ def contest(case):
         inputs = [x.repeat_interleave(2, -1)[..., ::2] for x in inputs]
     buffer, source = torch.empty_like(inputs[0]), inputs[0].detach()
     ours = _placed(_ours(case), case)
-    cotangent = _tensor(noise(tuple(ours(*inputs).shape), 2), case)
+    cotangents = [
+        _tensor(each, case) for each in case.cotangents(_as_tuple(ours(*inputs))[0].shape)
+    ]
     inputs = [x.requires_grad_(case.backward) for x in inputs]
-    call = partial(_call, case, inputs=inputs, cotangent=cotangent)
+    call = partial(_call, case, inputs=inputs, cotangents=cotangents)
     compilable, eager_only = _peers(case)
     every = {title: _placed(f, case) for title, f in (compilable | eager_only).items()}
     peers = {title: call(f, compiled=False) for title, f in every.items()}
