@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ogive.formulas import Real, masks
 from ogive.formulas.scores import Masked
 from ogive.graph import ops
-from ogive.graph.node import INF, Node, select
+from ogive.graph.node import INF, NAN, Node, select
 from ogive.graph.ops import row_max, row_sum, stop_gradient, vanish
 
 _MAX_STEPS = 48  # thresholds converge quadratically or in finitely many steps, in under 20
@@ -23,7 +23,7 @@ class _Scores(NamedTuple):
     x: Node  # with −inf where it is masked
     gap: Node  # x as a constant, shifted
     largest: Node  # of the gaps
-    top: Node  # where the gap is 0
+    shift: Node
 
 
 def _scores(x: Node, where: Node, unshifted: float = 0) -> _Scores:
@@ -33,7 +33,7 @@ def _scores(x: Node, where: Node, unshifted: float = 0) -> _Scores:
     stays = abs(largest) < unshifted
     shift = select(stays | (largest == -INF), 0, largest)
     gap = stop_gradient(select(x == shift, 0, x - shift))
-    return _Scores(x, gap, select(stays, largest, 0), x == shift)
+    return _Scores(x, gap, select(stays, largest, 0), shift)
 
 
 def _unless_zero(divisor: Node) -> Node:
@@ -41,14 +41,9 @@ def _unless_zero(divisor: Node) -> Node:
     return select(divisor == 0, 1, divisor)
 
 
-def _totals(top: Node, weight: Node) -> tuple[Node, Node, Node]:
-    """The weights of a row's largest entries; those of the rest; whether one entry leads them all.
-
-    A leader's probability is 1 / (1 + rest / tops), in whose derivatives nothing cancels as 1 − p
-    would. These sums and those of a gradient share one pass.
-    """
-    tops, rest = row_sum(select(top, weight, 0)), row_sum(select(top, 0, weight))
-    return tops, rest, (tops == 1) & (rest < 1)
+def _weights(x: Node, gap: Node) -> Node:
+    """e^gap, which moves with x. Kernels take a shorter way where they see an exponent's sign."""
+    return ops.exp(-abs(gap) + vanish(x))
 
 
 @Masked
@@ -57,20 +52,27 @@ def softmax(x: Node, where: Real = 1.0) -> Node:
 
     Bridle 1990, Probabilistic Interpretation of Feedforward Classification Network Outputs.
     """
-    x, gap, _, top = _scores(x, where)
-    weight = ops.exp(gap + vanish(x))
-    tops, rest, leads = _totals(top, weight)
-    share, lead = 1 / _unless_zero(tops + rest), 1 / (1 + rest / _unless_zero(tops))
-    at_top = weight * select(leads, 0, share) + select(leads, lead, 0)
-    value = weight * (1 / _unless_zero(row_sum(weight)))  # the same, from one sum
-    return stop_gradient(value) + vanish(select(top, at_top, weight * share))
+    x, gap, _, shift = _scores(x, where)
+    weight = _weights(x, gap)
+    total = row_sum(weight)
+    # The derivatives are those of a second form. In it, an entry that outweighs all the rest has
+    # the probability 1 / (1 + rest / own), in whose derivatives nothing cancels as 1 − p would.
+    has_leader = (total > 0) & (total < 2)
+    is_leader = x == select(has_leader, shift, NAN)
+    own = select(has_leader, 1, 0) + vanish(row_sum(select(is_leader, weight, 0)))
+    rest = row_sum(select(is_leader, 0, weight))
+    lead, share = 1 / (1 + rest / _unless_zero(own)), 1 / _unless_zero(own + rest)
+    value = weight * (1 / _unless_zero(total))
+    return stop_gradient(value) + vanish(select(is_leader, lead, weight * share))
 
 
 @Masked
 def log_softmax(x: Node, where: Real = 1.0) -> Node:
     """x − ln Σ e^x along `axis`, over the entries that `where` keeps; the others are −inf."""
-    x, gap, _, top = _scores(x, where)
-    tops, rest, leads = _totals(top, ops.exp(gap + vanish(x)))
+    x, gap, _, shift = _scores(x, where)
+    top, weight = x == shift, _weights(x, gap)
+    tops, rest = row_sum(select(top, weight, 0)), row_sum(select(top, 0, weight))
+    leads = (tops == 1) & (rest < 1)  # then its derivatives need a form in which nothing cancels
     empty, tops = tops + rest == 0, _unless_zero(tops)
     total, beyond = ops.log1p((tops - 1) + rest), ops.log1p(rest / tops)
     leader = vanish(row_sum(select(top, x, 0)))
