@@ -22,7 +22,7 @@ from ogive.graph.node import (
     var,
 )
 from ogive.graph.program import Extent, Handover, Program, Shape, program
-from ogive.graph.walk import frontier, ordered, rewrite, varying_nodes
+from ogive.graph.walk import frontier, ordered, rewrite
 from ogive.memo import memoized
 
 MOST_PIECES = 4  # which two bits tell apart. NaN is one of them.
@@ -110,18 +110,12 @@ def _statistics(values: Sequence[Node], gradients: Sequence[Node]) -> list[Node]
     What follows from them is computed again. It is cheap, and a product that had one more use
     might no longer be fused with a sum, which would change the forward pass's last bit.
     """
-    varying = varying_nodes(ordered(values), {"var", "position"})
 
     def surely_needs(node: Node) -> Sequence[Node]:
         return () if node.op == "loop" else node.args[::2] if is_rare(node) else node.args
 
-    found = {
-        node
-        for node in ordered(values, children=surely_needs)
-        if (node.op in REDUCTIONS or node.op == "item" or is_rare(node))
-        and node.free
-        and node not in varying
-    }
+    surely = ordered(values, children=surely_needs)
+    found = {n for n in surely if (n.op in REDUCTIONS or n.op == "item") and n.free}
     return frontier(gradients, found.__contains__)
 
 

@@ -66,7 +66,7 @@ class Expansions:
 
     def exp(self, x: Node) -> Node:
         n, r = self._split_exp(x)
-        return _ldexp(1 + self._small_expm1(r, _HALF_LN2), n)
+        return _ldexp(1 + self._small_expm1(r, _HALF_LN2), n, shrinks=_at_most_zero(x))
 
     def expm1(self, x: Node) -> Node:
         if "exp" in self.native:
@@ -74,7 +74,7 @@ class Expansions:
         n, r = self._split_exp(x)
         # With a quarter of the power, nothing overflows before the result does.
         share = 1 if _at_most_zero(x) else 0.25
-        power = _ldexp(share, n)
+        power = _ldexp(share, n, shrinks=_at_most_zero(x))
         return (power * self._small_expm1(r, _HALF_LN2) + (power - share)) / share
 
     def log(self, x: Node) -> Node:
@@ -217,8 +217,9 @@ def _round(x: Node) -> Node:
     return make("round", x)
 
 
-def _ldexp(x: Operand, n: Node) -> Node:
-    return apply("ldexp", x, n)
+def _ldexp(x: Operand, n: Node, *, shrinks: bool = False) -> Node:
+    """x · 2ⁿ. It `shrinks` if x is near 1 and n is that of an exponential of at most 1."""
+    return apply("ldexp", x, n, payload=shrinks)
 
 
 def _exponent(x: Node) -> Node:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ogive.graph.calls import inline_calls
 from ogive.graph.limits import MAX_LOWERED, one_job, too_large
-from ogive.graph.node import NAN, ZERO, Node, select, var
+from ogive.graph.node import ZERO, Node, var
 from ogive.graph.ops import rarely
 from ogive.graph.program import Program
-from ogive.graph.walk import frontier, ordered, rewrite, rewrite_into
-from ogive.lowering import quadrature, selection
+from ogive.graph.walk import frontier, rewrite, rewrite_into
+from ogive.lowering import guards, quadrature, selection
 from ogive.lowering.elementary import FORMATS, Expansions
 from ogive.memo import memoized
 
@@ -61,40 +61,18 @@ def variables(roots: Sequence[Node]) -> tuple[int, ...]:
 
 def _without_marks(roots: Sequence[Node]) -> list[Node]:
     """Remove the nodes that matter only to derivatives and staging."""
-    effort = _Effort(roots)
 
     def rule(node: Node) -> Node:
         if node.op in ("stop", "precise"):
             return node.args[0]
-        if node.op == "vanish":
-            return ZERO
-        if node.op != "strict":
-            return node
-        x, value = node.args
-        if _passes_nan(value, x, effort):
-            return value
-        if 0 in value.free and 0 not in x.free:  # then the select is made once for each channel
-            return value - select(x == x, 0, x)
-        return select(x == x, value, x)
+        return ZERO if node.op == "vanish" else node
 
-    return rewrite(roots, rule)
-
-
-class _Effort:
-    """Walks for an optimization. They find nothing once they have cost many times the graph."""
-
-    def __init__(self, roots: Sequence[Node]) -> None:
-        self._left = 4 * len(ordered(roots)) + 20_000
-
-    def ordered(self, root: Node, skip: Container[Node] = ()) -> list[Node]:
-        nodes = ordered([root], skip) if self._left > 0 else []
-        self._left -= len(nodes)
-        return nodes
+    return guards.spelled_out(rewrite(roots, rule))
 
 
 def _with_skippable_branches(roots: Sequence[Node]) -> list[Node]:
     """Let kernels skip a long branch that the parameters alone choose, as they tend to agree."""
-    effort = _Effort(roots)
+    effort = guards.Effort(roots)
     tests: set[Node] = set()
 
     def rule(node: Node) -> Node:
@@ -109,21 +87,6 @@ def _with_skippable_branches(roots: Sequence[Node]) -> list[Node]:
         return rarely(test, yes, no)
 
     return rewrite(roots, rule)
-
-
-def _passes_nan(root: Node, source: Node, effort: _Effort) -> bool:
-    """Whether `root` is sure to be NaN where `source` is."""
-    nan, false = {source, NAN}, set()
-    for node in effort.ordered(root, skip={source}):
-        if node.op in ("lt", "le", "eq"):
-            false.update([node] if nan.intersection(node.args) else [])
-        elif node.op == "select":
-            test, yes, no = node.args
-            nan.update([node] if no in nan and (test in false or yes in nan) else [])
-        elif node.op not in ("pow", "expect", "loop", "row_max", "top"):
-            decisive = node.args[1:] if node.op == "damp" else node.args
-            nan.update([node] if nan.intersection(decisive) else [])
-    return root in nan
 
 
 @one_job()

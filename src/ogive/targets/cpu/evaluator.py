@@ -11,8 +11,8 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
-from ogive.graph.node import REDUCTIONS, Node
-from ogive.graph.walk import frontier, ordered
+from ogive.graph.node import NAN, REDUCTIONS, ZERO, Node, flag, is_rare
+from ogive.graph.walk import frontier, ordered, rewrite
 from ogive.targets.cpu.lanes import (
     BIT,
     FLOATS,
@@ -66,9 +66,38 @@ class VectorEvaluator(Evaluator):
 
     def write(self, outputs: Stored, per_row: Mapping[Node, Value]) -> None:
         """All the passes for these outputs, given the inputs that have one value for each row."""
-        self._outputs = outputs
         self.known.update(per_row)
         self._varies.update(dict.fromkeys(per_row, False))
+        roots, arrays = zip(*outputs, strict=True)
+        tests = (node.args[0] for node in ordered(roots) if is_rare(node))
+        if (test := next(filter(self.is_available, tests), None)) is None:
+            self._write(outputs)
+            return
+
+        # Rare rows get passes of their own, so that the others pay nothing for them.
+        def write_rows(chosen: Value, *, are_rare: bool) -> None:
+            graphs = rewrite(roots, replace={test: flag(are_rare)})
+            self._only(chosen, may_spill=not are_rare)._write(
+                list(zip(graphs, arrays, strict=True))
+            )
+
+        self._outputs = ()  # nothing is stashed for passes that may not come
+        (rare,) = self.values([test])
+        write_rows(self.lanes.operation("not", rare), are_rare=False)
+        with self.builder.if_then(self.lanes.any(self._among_rows(rare)), likely=False):
+            write_rows(rare, are_rare=True)
+
+    def _among_rows(self, chosen: Value) -> Value:
+        return chosen if self.mask is None else self.builder.and_(chosen, self.mask)
+
+    def _only(self, chosen: Value, *, may_spill: bool) -> Self:
+        """An evaluator for some of the rows. If it `may_spill`, it may write to the others too."""
+        some = self.scope({})
+        some.mask, some._stashed = self._among_rows(chosen), {}
+        return some
+
+    def _write(self, outputs: Stored) -> None:
+        self._outputs = outputs
         roots = [node for node, _ in outputs]
         self._has_exponentials = any(node.op == "ldexp" for node in ordered(roots))
         whole = [(node, array) for node, array in outputs if not array.per_row]
@@ -105,6 +134,10 @@ class VectorEvaluator(Evaluator):
             return lanes.splat(self.builder.sitofp(self.row.length, FLOATS[lanes.bits]))
         if self._read is not None and node.op in self.row.leaves:
             return self._read(node)
+        if node.op == "select" and node.args[1] is ZERO and node.args[2] is NAN:
+            return lanes.nan_unless(args[0])
+        if node.op == "ldexp":
+            return lanes.ldexp(*args, shrinks=node.payload)
         return lanes.operation(node.op, *args)
 
     def rare_selects(self, test: Value, nodes: Sequence[Node]) -> list[Value]:
@@ -225,6 +258,13 @@ class AcrossEvaluator(VectorEvaluator):
     def __init__(self, lanes: Lanes, row: Pass, first: Spot, new: Value) -> None:
         super().__init__(lanes, row, first)
         self._new = new
+
+    def _only(self, chosen: Value, *, may_spill: bool) -> Self:
+        some = super()._only(chosen, may_spill=may_spill)
+        some._new = self.builder.and_(self._new, chosen)
+        if not may_spill:  # masked stores are slow
+            some.first = self.first._replace(mask=some.mask)
+        return some
 
     def add(self, totals: Array, value: Value, spot: Spot) -> None:
         value = self.builder.select(self._new, value, self.lanes.constant(0))

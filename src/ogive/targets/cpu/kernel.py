@@ -63,7 +63,7 @@ class Kernel:
     bits: int
     mode: Mode
     long_rows: bool = False  # sum rows in float64
-    block: int = 0  # the columns that ACROSS takes at once, which every tile has; 0 if few
+    block: int = 0  # the columns that a pass takes at once, which every tile has; 0 for a vector
     summed_columns: int = 0  # room for each of ALONG's sums over a tile's rows; 0 if it keeps none
 
 
@@ -100,10 +100,10 @@ def source(kernel: Kernel) -> str:
 
     # Several registers a value give the processor independent chains of operations to overlap.
     nodes = ordered(kernel.outputs)
+    registers = max(1, kernel.block * kernel.bits // jit.VECTOR_BITS)
     if kernel.mode is Mode.ALONG:
-        strip(1, INT64(0), columns).along()
+        strip(registers, INT64(0), columns).along()
     elif kernel.mode is Mode.ACROSS:
-        registers = max(1, kernel.block * kernel.bits // jit.VECTOR_BITS)
         strip(registers, INT64(0), columns, ragged=not kernel.block).across()
     elif len(nodes) > _LARGE_GRAPH or any(node.op in REDUCTIONS for node in nodes):
         _elementwise(builder, rows, [strip(2, INT64(0), columns)])

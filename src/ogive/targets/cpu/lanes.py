@@ -22,6 +22,7 @@ POINTER = ir.PointerType()
 FLOATS = {32: ir.FloatType(), 64: ir.DoubleType()}
 _FRACTION_BITS = {32: 23, 64: 52}
 _BIAS = {32: 127, 64: 1023}
+_HEADROOM = 64  # powers of two, which is more than the subnormals span
 
 # Fused multiply-adds are allowed; reordering and assumptions about NaN or inf are not.
 _ARITHMETIC = {
@@ -98,11 +99,14 @@ class Lanes:
             return getattr(builder, _LOGIC[op])(*args)
         if op == "select":
             return builder.select(*args)
-        if op == "ldexp":
-            return self._ldexp(*args)
         if op == "exponent":
             return self._exponent(*args)
         return self.intrinsic(_INTRINSICS[op], *args)
+
+    def nan_unless(self, test: Value) -> Value:
+        """0 where `test` holds and NaN elsewhere, which is what a comparison leaves in a lane."""
+        bits = self.builder.sext(self.operation("not", test), self.integers)
+        return self.builder.bitcast(bits, self.floats)
 
     def intrinsic(self, name: str, value: Value) -> Value:
         return self.call(f"llvm.{name}.{mangle(value.type)}", value.type, value)
@@ -139,20 +143,27 @@ class Lanes:
         cast = self.builder.fpext if sizes[0] < sizes[1] else self.builder.fptrunc
         return cast(value, self.vector(element))
 
-    def _ldexp(self, x: Value, n: Value) -> Value:
+    def ldexp(self, x: Value, n: Value, *, shrinks: bool) -> Value:
+        """x · 2ⁿ, by two factors, to reach subnormals. If it `shrinks`, one is a constant."""
         if jit.VECTOR_BITS == 512:
             return self._scalef(x, n)
-        builder = self.builder
-        # Adding 1.5 · 2^(fraction bits) leaves n in the low bits. Two factors reach subnormals.
-        magic = self.constant(1.5 * 2 ** _FRACTION_BITS[self.bits])
-        shifted, base = (builder.bitcast(v, self.integers) for v in (builder.fadd(n, magic), magic))
-        whole = builder.sub(shifted, base)
-        half = builder.ashr(whole, self.constant(1, self.integers))
-        for part in (half, builder.sub(whole, half)):
-            biased = builder.add(part, self.constant(_BIAS[self.bits], self.integers))
-            power = builder.shl(biased, self.constant(_FRACTION_BITS[self.bits], self.integers))
-            x = builder.fmul(x, builder.bitcast(power, self.floats))
-        return x
+        builder, bias, fraction = self.builder, _BIAS[self.bits], _FRACTION_BITS[self.bits]
+
+        def in_low_bits(offset: int) -> Value:
+            total = builder.fadd(n, self.constant(1.5 * 2**fraction + offset))
+            return builder.bitcast(total, self.integers)
+
+        def power(biased: Value) -> Value:
+            shifted = builder.shl(biased, self.constant(fraction, self.integers))
+            return builder.bitcast(shifted, self.floats)
+
+        if shrinks:
+            factors = power(in_low_bits(bias + _HEADROOM)), self.constant(2.0**-_HEADROOM)
+        else:
+            both = in_low_bits(2 * bias)
+            half = builder.lshr(both, self.constant(1, self.integers))
+            factors = power(half), power(builder.sub(both, half))
+        return builder.fmul(builder.fmul(x, factors[0]), factors[1])
 
     def _scalef(self, x: Value, n: Value) -> Value:
         """AVX-512's own x · 2ⁿ, one register at a time."""

@@ -21,6 +21,7 @@ _MAX_SUMMED_ROWS = 64  # added in working precision before they join a float64 t
 _MAX_SUMMING_PARTS = 64
 _SUMMING_STACK = 64 << 10  # bytes
 _MAX_PARTS = 4096
+_LONG_ROW = 128
 _SHORT_ROW = 4  # up to here, a row would leave most of a vector's lanes idle
 
 
@@ -114,12 +115,15 @@ def _tile_whole_rows(work: Work) -> Tiling:
     lanes = jit.VECTOR_BITS // work.bits
     is_fastest = all(full[a] == 1 for a in order[order.index(axis) + 1 :])
     if beside.size <= _SHORT_ROW or (is_fastest and row.size > _SHORT_ROW):
+        # The steps of an exponential wait for each other, so two vectors take turns.
+        is_serial = any(node.op == "ldexp" for node in ordered(work.nodes))
         return Tiling(
             Mode.ALONG,
             [*outer, beside, row],
             count,
             row.size,
             long_rows=row.size > MAX_SERIAL_TERMS * lanes,
+            block=2 * lanes if is_serial and lanes <= 8 and row.size >= _LONG_ROW else 0,
         )
     block = _block(work, beside.size, lanes)
     step = max(block, 16)
