@@ -14,6 +14,11 @@ def inline_calls(roots: Sequence[Node], *, keep_smooth: bool = False) -> list[No
     return _inline(roots, keep=lambda definition: keep_smooth and definition.smooth)
 
 
+def inline_undeclared(roots: Sequence[Node]) -> list[Node]:
+    """The graphs with the same derivatives, and only the calls that declare one."""
+    return _inline(roots, keep=lambda definition: any(p is not None for p in definition.partials))
+
+
 def trusting(root: Node) -> Node:
     """`root`, with each definition that claims to be smooth taken at its word."""
 

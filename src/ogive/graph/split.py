@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ogive.graph.calls import inline_calls
+from ogive.graph import program as programs
+from ogive.graph.calls import inline_calls, inline_undeclared
 from ogive.graph.node import (
     CONDITIONS,
     NAN,
@@ -21,7 +22,7 @@ from ogive.graph.node import (
     select,
     var,
 )
-from ogive.graph.program import Extent, Handover, Program, Shape, program
+from ogive.graph.program import Extent, Handover, Program, Shape
 from ogive.graph.walk import frontier, ordered, rewrite
 from ogive.memo import memoized
 
@@ -34,7 +35,8 @@ _PASSING_NAN = frozenset({"add", "sub", "mul", "div", "neg", "strict"})
 class Options(NamedTuple):
     """What is worth keeping, which hangs on the sizes of a call. Any choice gives right results."""
 
-    large: frozenset[int]  # inputs of the full shape, to be let go if that can be done
+    whole: frozenset[int]  # inputs of the full shape, to be let go if that can be done
+    pieces: bool
     rows: bool
     channels: bool
     order: Shape  # of the axes in memory, which packed values follow
@@ -55,35 +57,36 @@ class Split:
 
 
 @memoized
-def split(whole: Program, wanted: tuple[bool, ...], options: Options) -> Split | None:
+def split(program: Program, wanted: tuple[bool, ...], options: Options) -> Split | None:
     """The pair for the gradients of the `wanted` inputs, or None if the plain vjp is as good."""
-    vjp = whole.vjp(wanted, (True,) * len(whole.outputs))
-    values, gradients = _plain(whole.outputs), _plain(vjp.outputs)
+    vjp = program.vjp(wanted, (True,) * len(program.outputs))
+    values, gradients = _plain(program.outputs), _plain(vjp.outputs)
     kept: dict[Node, Extent] = {}
     if options.channels:
         kept |= dict.fromkeys(frontier(gradients, _is_precise), Extent.CHANNEL)
     if options.rows:
         kept |= dict.fromkeys(_statistics(values, gradients), Extent.ROW)
-    dropped = frozenset[int]()
-    # A derivative of the backward pass cannot go through kept numbers, so it needs the inputs.
-    if not kept:
-        dropped = options.large.difference(*(gradient.free for gradient in gradients))
-        tested = options.large - dropped - _read_as_numbers(gradients)
-        if not whole.has_rows and tested and (found := _pieces(gradients, tested, whole.inputs)):
-            number, pieces = found
-            kept, dropped = {number: Extent.ELEMENT}, dropped | tested
-            gradients = _chosen(var(vjp.inputs), pieces)
-    else:
+    dropped: frozenset[int] = frozenset()
+    order: Shape = ()
+    if kept:  # no derivative goes through these, so a second one needs the inputs and the vjp
         gradients = rewrite(gradients, replace={n: var(i) for i, n in enumerate(kept, vjp.inputs)})
-    if not kept and not dropped:
-        return None
+    else:  # here the backward half is itself differentiated, so it keeps its declared derivatives
+        gradients = inline_undeclared(vjp.outputs)
+        dropped = options.whole.difference(*(gradient.free for gradient in gradients))
+        tested = options.whole - dropped - _read_as_numbers(gradients)
+        if options.pieces and tested and (found := _pieces(gradients, tested, program.inputs)):
+            number, pieces = found
+            kept, dropped, order = {number: Extent.ELEMENT}, dropped | tested, options.order
+            gradients = _chosen(var(vjp.inputs), pieces)
+        elif not dropped:
+            return None
     precise = frontier([*values, *kept], _is_precise)
-    channel_inputs = tuple(i for i in range(whole.inputs) if any(i in n.free for n in precise))
-    order = options.order if kept and dropped else ()
-    own = Handover(tuple(kept.values()), channel_inputs, order, options.bits) if kept else None
+    channel_inputs = tuple(i for i in range(program.inputs) if any(i in n.free for n in precise))
+    handover = Handover(tuple(kept.values()), channel_inputs, order, options.bits) if kept else None
+    depth = program.row_depth
     return Split(
-        program(whole.inputs, whole.outputs, whole.like, whole.row_depth, own, tuple(kept)),
-        program(vjp.inputs + len(kept), gradients, vjp.like, vjp.row_depth, own),
+        programs.program(program.inputs, program.outputs, program.like, depth, handover, [*kept]),
+        programs.program(vjp.inputs + len(kept), gradients, vjp.like, depth, handover),
         dropped,
         order,
     )
@@ -192,4 +195,4 @@ def on_arrays(backward: Program, given: tuple[bool, ...]) -> Program:
         return ZERO if node.op == "mul" and node.args[0] is ZERO and missing else node
 
     outputs = rewrite(backward.outputs, rule, replace)
-    return program(len(left), outputs, backward.like, backward.row_depth)
+    return programs.program(len(left), outputs, backward.like, backward.row_depth)

@@ -15,7 +15,7 @@ from ogive.targets.geometry import PACKED, PER_BYTE, Layout
 LEAST_ELEMENTS = 10_000
 _LEAST_CHANNEL_WORK = 20_000  # operations
 _SHORTEST_ROW = 32
-_QUADRATURE_POINTS = 100
+_QUADRATURE_POINTS = 100  # roughly
 _MOST_CHANNELS = 1 << 15  # unless they are few beside the elements
 _ALIGNMENT = 64  # bytes
 
@@ -27,10 +27,11 @@ def choose(program: Program, wanted: tuple[bool, ...], inputs: Sequence[Layout])
     is_large = prod(full) >= LEAST_ELEMENTS
     # In float64, a moment that is computed beside its derivatives could differ in the last bit.
     channels = bits == 32 and _are_channels_costly(program, inputs, prod(full))
-    if not is_large and not channels:
+    if not (is_large or channels or (program.is_cheap and prod(full) > 1)):
         return None
     options = Options(
-        large=frozenset(i for i, each in enumerate(inputs) if is_large and each.shape == full),
+        whole=frozenset(i for i, each in enumerate(inputs) if full and each.shape == full),
+        pieces=is_large and not program.has_rows,
         rows=is_large and program.has_rows and full[-1] >= _SHORTEST_ROW,
         channels=channels,
         order=tuple(geometry.memory_order(inputs, full)),
