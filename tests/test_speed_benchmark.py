@@ -26,10 +26,18 @@ def test_it_prints_and_stores_a_row_for_each_interface_and_pass(tmp_path, capsys
 
 
 def test_every_function_has_a_case_and_every_formula_a_peer():
-    assert {
-        case.function for case in cases.select(command.parse(["--device=cpu", "--full"]))
-    } == set(og.names())
+    assert {case.function for case in cases.select(command.parse(["--device=cpu", "--full"]))} == {
+        *og.names(),
+        *cases.BLOCKS,
+    }
     assert sorted(textbook.ELEMENTWISE) == cases.FORMULAS
+
+
+@pytest.mark.parametrize("library", ["torch", "jax"])
+def test_a_block_with_two_results_agrees_with_its_peer(library):
+    choice = {"libraries": [library], "passes": [True], "compiled": False}
+    (case,) = cases.grid("blocks", "block", ["spiking_step"], ["0.5M"], device="cpu", **choice)
+    assert measure.check(case, measure.build(case)) == 8 * 32
 
 
 def test_a_peer_that_computes_something_else_is_refused(monkeypatch):

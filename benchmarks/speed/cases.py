@@ -20,7 +20,7 @@ SIZES = {
 }
 IMAGES = ("nchw", "channels-last")
 
-FORMULAS = [name for name in og.names() if og.get(name).is_unary]
+FORMULAS = [name for name in og.names() if og.get(name).is_unary and name not in BLOCKS]
 REPRESENTATIVE = ["relu", "hard_swish", "tanh", "selu", "silu", "gelu", "mish", "snake"]
 NORMALIZED = ["relu", "selu", "gelu", "silu", "mish"]
 LEARNED = ["prelu", "snake", "xielu", "srelu", "star_relu", "tlu", "snake_beta", "apl", "rational"]

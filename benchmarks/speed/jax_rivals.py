@@ -29,6 +29,7 @@ XP = textbook.namespace(
     cast=lambda mask, like: mask.astype(like.dtype),
     ndtr=lambda x: 0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5),
     mean=lambda x: x.mean(-1, keepdims=True),
+    erf=jax.lax.erf,
     rsqrt=jax.lax.rsqrt,
     detach=jax.lax.stop_gradient,
     spike=_spike,

@@ -17,6 +17,8 @@ NUMPY = textbook.namespace(
     softplus=lambda x: np.log1p(np.exp(x)),
     cast=lambda mask, like: mask.astype(like.dtype),
     ndtr=special.ndtr,
+    erf=special.erf,
+    spike=lambda x: (x > 0).astype(x.dtype),
 )
 SCIPY = {
     "gelu": lambda x: 0.5 * x * (1 + special.erf(x * 0.5**0.5)),
@@ -27,7 +29,7 @@ SCIPY = {
     "softmax": partial(special.softmax, axis=-1),
     "softplus": special.softplus,
 }
-NEEDS_ERF = ("gelu", "laplace")  # numexpr has none
+NEEDS_ERF = ("derf", "gelu", "laplace")  # numexpr has none
 
 
 class Text:
@@ -74,6 +76,7 @@ NUMEXPR = SimpleNamespace(
     clip=_clip,
     relu=lambda x: _clip(x, 0, None),
     sigmoid=lambda x: 1 / (1 + (-x).fill("exp({})")),
+    spike=lambda x: (x > 0).fill("where({}, {}, {})", 1, 0),
     softplus=_template("log1p(exp({}))"),
     cast=lambda mask, like: mask.fill("where({}, {}, {})", 1, 0),
 )

@@ -24,7 +24,7 @@ _SHARED = (
 
 
 def namespace(module, **others):
-    """`others` adds relu, sigmoid, softplus, cast (a mask to a float) and, where it can, ndtr."""
+    """`others` adds what the libraries spell differently, such as cast (a mask to a float)."""
     return SimpleNamespace(**{name: getattr(module, name) for name in _SHARED} | others)
 
 
@@ -57,8 +57,10 @@ ELEMENTWISE = {
     "atan": lambda xp, x: xp.atan(x),
     "bent_identity": lambda xp, x: (xp.sqrt(x * x + 1) - 1) * 0.5 + x,
     "celu": lambda xp, x, alpha: xp.where(x > 0, x, alpha * xp.expm1(x / alpha)),
+    "derf": lambda xp, x, alpha, shift, weight, bias: weight * xp.erf(alpha * x + shift) + bias,
     "elu": lambda xp, x, alpha: xp.where(x > 0, x, alpha * xp.expm1(x)),
     "exp": lambda xp, x: xp.exp(x),
+    "finer": lambda xp, x, omega: xp.sin(omega * (xp.abs(x) + 1) * x),
     "gaussian": lambda xp, x: xp.exp(-(x * x)),
     "gelu": lambda xp, x: x * xp.ndtr(x),
     "gelu_tanh": gelu_tanh,
@@ -76,6 +78,7 @@ ELEMENTWISE = {
     "leaky_relu": lambda xp, x, alpha: xp.where(x > 0, x, alpha * x),
     "log_sigmoid": lambda xp, x: -xp.softplus(-x),
     "mish": lambda xp, x: x * xp.tanh(xp.softplus(x)),
+    "poly_relu": lambda xp, x, a: horner(xp.relu(x), a),
     "prelu": lambda xp, x, alpha: xp.where(x > 0, x, alpha * x),
     "quick_gelu": lambda xp, x: x * xp.sigmoid(1.702 * x),
     "rational": lambda xp, x, p, q: horner(x, p) / (1 + xp.abs(x * horner(x, q))),
@@ -89,12 +92,14 @@ ELEMENTWISE = {
     "sinc": lambda xp, x: xp.sin(x) / x,
     "snake": lambda xp, x, alpha: x + xp.sin(alpha * x) ** 2 / alpha,
     "snake_beta": lambda xp, x, alpha, beta: x + xp.sin(alpha * x) ** 2 / beta,
+    "soft_cap": lambda xp, x, cap: cap * xp.tanh(x / cap),
     "soft_exponential": lambda xp, x, alpha: xp.expm1(alpha * x) / alpha + alpha,  # for α > 0
     "soft_shrink": lambda xp, x, lambd: x - xp.clip(x, -lambd, lambd),
     "softplus": lambda xp, x, beta: xp.softplus(x),  # for β = 1
     "softsign": lambda xp, x: x / (1 + xp.abs(x)),
     "sparse_plus": lambda xp, x: xp.where(x >= 1, x, 0.25 * xp.relu(x + 1) ** 2),
     "sparse_sigmoid": lambda xp, x: xp.clip(0.5 * x + 0.5, 0, 1),
+    "spike": lambda xp, x, alpha: xp.spike(x),  # for α = 2
     "squareplus": lambda xp, x, b: 0.5 * (x + xp.sqrt(x * x + b)),
     "srelu": srelu,
     "star_relu": lambda xp, x, gain, shift: gain * xp.relu(x) ** 2 + shift,

@@ -33,6 +33,7 @@ XP = textbook.namespace(
     cast=lambda mask, like: mask.to(like.dtype),
     ndtr=lambda x: 0.5 + 0.5 * torch.erf(x * 0.5**0.5),
     mean=lambda x: x.mean(-1, keepdim=True),
+    erf=torch.erf,
     rsqrt=torch.rsqrt,
     detach=torch.detach,
     spike=lambda x: Spike.apply(x),
