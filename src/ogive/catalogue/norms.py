@@ -47,11 +47,12 @@ def _centred(x: Real, eps: Real, hard: Real) -> tuple[Real, Real]:
     return rarely(hard, exact - centre, x), factor
 
 
-def _inverse_root(square: Real, eps: Real, factor: Real, power: int = 1) -> Real:
+def _inverse_root(square: Real, eps: Real, factor: Real, hard: Real, power: int = 1) -> Real:
     """1 / √(square + eps), where `square` is of a power of entries that were scaled by `factor`."""
     for _ in range(2 * power):
         eps = product_or_zero(factor, eps)
-    return math.where(square + eps == 0, 0, 1 / math.sqrt(square + eps))
+    inverse = 1 / math.sqrt(square + eps)
+    return rarely(hard, math.where(square + eps == 0, 0, inverse), inverse)
 
 
 def _mean_square(u: Real, hard: Real, usual: Real) -> Real:
@@ -68,7 +69,7 @@ def rms_norm(x: Real, weight: Real = 1.0, eps: Real = 1e-6) -> Real:
     square = mean(x * x)
     hard = _is_extreme(square + eps)
     u, factor = _scaled(x, eps, hard)
-    return weight * (u * _inverse_root(_mean_square(u, hard, square), eps, factor))
+    return weight * (u * _inverse_root(_mean_square(u, hard, square), eps, factor, hard))
 
 
 @activation(learned=["weight", "bias"], domains={"eps": NON_NEGATIVE})
@@ -85,7 +86,7 @@ def layer_norm(x: Real, weight: Real = 1.0, bias: Real = 0.0, eps: Real = 1e-5) 
     u -= stop_gradient(rarely(hard, mean(u), mean(x)))
     drift = straight_through(0, mean(u))  # the mean is 0 now, but moves with x
     variance = _mean_square(u, hard, variance) - drift**2
-    return weight * ((u - drift) * _inverse_root(variance, eps, factor)) + bias
+    return weight * ((u - drift) * _inverse_root(variance, eps, factor, hard)) + bias
 
 
 @activation(learned=["weight", "bias"], shared=["weight", "bias"], domains={"eps": NON_NEGATIVE})
@@ -103,7 +104,7 @@ def poly_norm(
     u, factor = _scaled(x, eps, hard)
     total = 0
     for i in range(len(weight), 0, -1):
-        inverse = _inverse_root(_mean_square(u**i, hard, squares[i - 1]), eps, factor, i)
+        inverse = _inverse_root(_mean_square(u**i, hard, squares[i - 1]), eps, factor, hard, i)
         total = (total + weight[i - 1] * inverse) * u
     return total + bias
 

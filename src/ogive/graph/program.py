@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from enum import Enum
+from itertools import compress
 from typing import Any, NamedTuple
 
 from ogive.graph.derivatives import partials, pull_back, push_forward, times, total
 from ogive.graph.limits import one_job
 from ogive.graph.node import CONDITIONS, REDUCTIONS, ZERO, Node, var
+from ogive.graph.ops import guarded
 from ogive.graph.walk import Definition, definitions, digest, flatten, ordered, unflatten
 from ogive.memo import Memo, Registry, memoized
 
@@ -102,11 +104,16 @@ class Program:
     @one_job()
     def vjp(self, wanted: tuple[bool, ...], given: tuple[bool, ...] = (True,)) -> Program:
         """(inputs, cotangents of the `given` outputs) → cotangents of the `wanted` inputs."""
-        roots = [output for output, has in zip(self.outputs, given, strict=True) if has]
-        pairs = [(root, var(self.inputs + i)) for i, root in enumerate(roots)]
+        pairs = list(compress(zip(self.outputs, self.like, strict=True), given))
+        # A guard for NaN in an entry goes to that entry's gradients, and not through a row's sums.
+        roots = [_peeled(y) if self.has_rows and like == FULL else (y, []) for y, like in pairs]
         like = [i for i, want in enumerate(wanted) if want]
-        cotangents = pull_back(pairs, [var(i) for i in like])
-        return program(self.inputs + len(roots), _zeros_for_none(cotangents), like, self.row_depth)
+        seeds = [(root, var(i)) for i, (root, _) in enumerate(roots, self.inputs)]
+        cotangents = _zeros_for_none(pull_back(seeds, [var(i) for i in like]))
+        for (output, _), (_, guards) in zip(pairs, roots, strict=True):
+            for k in (k for k, i in enumerate(like) if guards and i in output.free):
+                cotangents[k] = guarded(guards, cotangents[k])
+        return program(self.inputs + len(roots), cotangents, like, self.row_depth)
 
     @memoized
     @one_job()
@@ -170,6 +177,15 @@ class Family:
     @staticmethod
     def find(key: str) -> Family:
         return _families[key]
+
+
+def _peeled(root: Node) -> tuple[Node, list[Node]]:
+    """The graph inside its outermost guards, and what those test."""
+    guards = []
+    while root.op == "strict":
+        guards.append(root.args[0])
+        root = root.args[1]
+    return root, guards
 
 
 def _linear_in(seed: Node, slope: Node) -> Node | None:
