@@ -11,7 +11,10 @@ from ogive.frameworks import numpy as adapter
 from ogive.graph import ops
 from ogive.graph.node import var
 from ogive.graph.program import Family, program
-from ogive.targets.cpu import jit
+from ogive.targets import handover
+from ogive.targets.cpu import jit, runtime
+from ogive.targets.cpu.call import Call
+from ogive.targets.geometry import dense
 
 OLDER_PROCESSORS = {256: "x86-64-v3", 128: "x86-64-v2"}  # the last has no fused multiply-add
 
@@ -62,6 +65,19 @@ def check_sums_over_rows(rng):
         np.testing.assert_array_equal(got, expected)
 
 
+def check_packing(rng):
+    """A vector of two lanes would fill only half a byte."""
+    x, cotangent, y, gradient = rng.standard_normal((4, handover.LEAST_ELEMENTS + 7))
+    layout = dense("float64", x.shape, [0])
+    split = handover.choose(og.hard_tanh._family.program(()), (True,), [layout])
+    forward = Call(split.forward, [layout])
+    kept, team = np.empty(forward.plan.outputs[1].shape, np.uint8), runtime.own_team(1)
+    forward.run([each.ctypes.data for each in (x, y, kept)], team)
+    backward = Call(split.backward, [layout, *forward.plan.outputs])
+    backward.run([0, *(each.ctypes.data for each in (cotangent, kept, gradient))], team)
+    assert np.array_equal(gradient, np.where(abs(x) < 1, cotangent, 0))
+
+
 def check_quadrature():
     """E[z Φ(z)] = 1 / (2√π)."""
     np.testing.assert_allclose(
@@ -84,6 +100,7 @@ if __name__ == "__main__":
     check_layouts(np.random.default_rng(0))
     check_sums(np.random.default_rng(0))
     check_sums_over_rows(np.random.default_rng(0))
+    check_packing(np.random.default_rng(0))
     check_quadrature()
     assert not any("avx512." in text for text in sources)
     print("all checks passed")

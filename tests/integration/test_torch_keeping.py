@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ogive as og
 from ogive.targets.handover import LEAST_ELEMENTS
+from ogive.torch import Residual
 from tests.gpu.interpreter import interpreted
 
 SHAPE = (6, 7, 5, 49)
@@ -134,6 +135,23 @@ def test_higher_derivatives_reach_an_input_that_was_let_go():
     x = noise().flatten().index_fill(0, torch.tensor(3), math.nan).requires_grad_()
     (slope,) = torch.autograd.grad(og.relu(x).sum(), x, create_graph=True)
     assert_same(torch.autograd.grad(slope.sum(), x)[0], x.detach().abs() * 0)
+
+
+def test_a_slope_with_a_derivative_of_its_own_keeps_its_input():
+    ramp = og.activation(derivative=lambda x: og.spike(x))(lambda x: 0 if x <= 0 else x)
+    x = noise().requires_grad_()
+    (slope,) = torch.autograd.grad(ramp(x).sum(), x, create_graph=True)
+    assert_close(torch.autograd.grad(slope.sum(), x)[0], 1 / (1 + (math.pi * x) ** 2))
+
+
+def test_a_weighted_sum_keeps_nothing():
+    mixed = og.activation(lambda x, y, a=0.5: (a * x + y, x - y))
+    x, y = (noise(seed)[0, 0].requires_grad_() for seed in (0, 1))
+    assert kept_bytes(mixed, x, y) == kept_bytes(Residual(torch.nn.Identity()), x) == 0
+    cotangent = noise(2)[0, 0]
+    first, _ = mixed(x, y)
+    assert_same(torch.autograd.grad(first, (x, y), cotangent), (cotangent / 2, cotangent))
+    assert mixed(torch.ones(2), torch.ones(2), math.nan)[0].isnan().all()
 
 
 def test_a_batch_of_cotangents():

@@ -19,7 +19,7 @@ from ogive.formulas.saving import KerasConfig
 from ogive.frameworks.views import Views
 from ogive.graph import kinks, ops, rows
 from ogive.graph.calls import trusting
-from ogive.graph.derivatives import derivative
+from ogive.graph.derivatives import derivative, is_weighted_sum
 from ogive.graph.node import Node, TraceError, make, select, var
 from ogive.graph.pieces import U
 from ogive.graph.program import FULL, ROW, Family, Program, program
@@ -319,6 +319,10 @@ class Formula(KerasConfig, Generic[P]):
         if self.outputs is not None:
             rest = [each for each in rest if each.free <= result.free]
         uses_x = self.outputs is None or x.free <= result.free
+        inputs = [x, *(others[name] for name in self.inputs[1:])]
+        uses_all = all(each.free <= result.free for each in [x] * uses_x + rest)
+        if len(inputs) > 1 and uses_all and is_weighted_sum(result, inputs):
+            return result  # it passes NaN on as it is, and its backward pass then reads no input
         return ops.guarded(rest, ops.strict(x, result) if uses_x else result)
 
     def _program(self, variant: Variant) -> Program:

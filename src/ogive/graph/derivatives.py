@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from ogive.graph import ops
 from ogive.graph.limits import one_job
 from ogive.graph.node import (
+    ARITHMETIC,
     CONDITIONS,
     FORKS,
     NAN,
@@ -33,6 +34,14 @@ _OPAQUE = frozenset({"stop", "item", "row_max", "measure", "lt", "le", "eq", "to
 def derivative(node: Node, wrt: Node, held: Iterable[Node] = ()) -> Node:
     """∂node/∂wrt, with the nodes in `held` and the sums along a row held fixed."""
     return _or_zero(push_forward([node], {**dict.fromkeys(held), wrt: ONE}, through_rows=False)[0])
+
+
+def is_weighted_sum(root: Node, terms: Sequence[Node]) -> bool:
+    """Whether it is plain arithmetic, with slopes in these variables that are free of them."""
+    moving = frozenset().union(*(term.free for term in terms))
+    if any(node.args and node.op not in ARITHMETIC for node in ordered([root])):
+        return False
+    return not any(slope.free & moving for slope in partials(root, terms))
 
 
 def partials(root: Node, variables: Sequence[Node], held: Collection[Node] = ()) -> list[Node]:

@@ -23,6 +23,7 @@ from ogive.memo import fork_safe_lock
 
 Operand: TypeAlias = "Node | float"
 
+ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg"})  # each passes NaN on
 CONDITIONS = frozenset({"flag", "lt", "le", "eq", "and", "or", "not"})
 FORKS = frozenset({"select", "strict"})  # the value is that of an argument after the first
 NEVER_NEGATIVE = {"abs"}  # and the primitives whose records say so

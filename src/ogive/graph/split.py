@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ogive.graph import program as programs
 from ogive.graph.calls import inline_calls, inline_undeclared
 from ogive.graph.node import (
+    ARITHMETIC,
     CONDITIONS,
     NAN,
     REDUCTIONS,
@@ -29,7 +30,6 @@ from ogive.memo import memoized
 MOST_PIECES = 4  # which two bits tell apart. NaN is one of them.
 _MOST_TESTS = 8
 _MOST_NODES = 300  # of a vjp that is searched for pieces
-_PASSING_NAN = frozenset({"add", "sub", "mul", "div", "neg", "strict"})
 
 
 class Options(NamedTuple):
@@ -148,7 +148,8 @@ def _pieces(
         return frontier(graphs, lambda node: node.op in CONDITIONS and bool(node.free & tested))
 
     def folded(node: Node) -> Node:
-        return NAN if node.op in _PASSING_NAN and any(arg is NAN for arg in node.args) else node
+        passes_nan = node.op in ARITHMETIC or node.op == "strict"
+        return NAN if passes_nan and any(arg is NAN for arg in node.args) else node
 
     def number(graphs: Sequence[Node]) -> Node:
         for test in tests(graphs)[:1]:

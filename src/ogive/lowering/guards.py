@@ -9,10 +9,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Container, Sequence
 
-from ogive.graph.node import NAN, Node, make, select
+from ogive.graph.node import ARITHMETIC, NAN, Node, make, select
 from ogive.graph.walk import ordered
 
-PASSING_NAN = frozenset({"add", "sub", "mul", "div", "neg"})
 _FEW_GUARDS = 8  # of more, none is left out, so that all outputs share one test
 
 Guards = dict[Node, None]  # a set, in order
@@ -44,7 +43,7 @@ def spelled_out(roots: Sequence[Node]) -> list[Node]:
         if node.op == "strict":
             bare[node] = bare[args[1]]
             pending[node] = _union([pending[args[0]], {bare[args[0]]: None}, pending[args[1]]])
-        elif node.op in PASSING_NAN:
+        elif node.op in ARITHMETIC:
             bare[node] = make(node.op, *(bare[arg] for arg in args))
             pending[node] = _union([pending[arg] for arg in args])
         elif node.op == "select":

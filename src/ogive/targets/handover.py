@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
+from ogive.graph.limits import TraceError
 from ogive.graph.program import Extent, Handover, Program, Shape
 from ogive.graph.split import Options, Split, split
 from ogive.graph.walk import frontier, size
@@ -37,7 +38,10 @@ def choose(program: Program, wanted: tuple[bool, ...], inputs: Sequence[Layout])
         order=tuple(geometry.memory_order(inputs, full)),
         bits=bits,
     )
-    return split(program, wanted, options)
+    try:
+        return split(program, wanted, options)
+    except TraceError:  # the vjp is too large, which only a backward pass should report
+        return None
 
 
 def _are_channels_costly(program: Program, inputs: Sequence[Layout], elements: int) -> bool:
