@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 import ogive as og
-from ogive.frameworks import numpy as adapter
+from ogive import frameworks
 from ogive.graph import ops
 from ogive.graph.node import var
 from ogive.graph.program import Family, program
@@ -51,7 +51,7 @@ def check_sums(rng):
     backward = Family("in alpha", lambda _: og.prelu._family.program(("alpha",)).vjp((False, True)))
     for axis in (0, 1):
         expected = np.minimum(x, 0).sum(axis, keepdims=True)
-        (got,) = adapter.call(backward, (), [x, np.ones_like(expected), np.ones_like(x)])
+        (got,) = frameworks.call(backward, (), [x, np.ones_like(expected), np.ones_like(x)])
         np.testing.assert_array_equal(got, expected)
 
 
@@ -61,7 +61,7 @@ def check_sums_over_rows(rng):
     backward = Family("in the weight", lambda _: weighted.vjp((False, True)))
     expected = (x * (x - x.sum(1, keepdims=True))).sum(0)
     for view in (x, np.asfortranarray(x)):
-        (got,) = adapter.call(backward, (), [view, np.ones_like(expected), view])
+        (got,) = frameworks.call(backward, (), [view, np.ones_like(expected), view])
         np.testing.assert_array_equal(got, expected)
 
 
