@@ -22,6 +22,7 @@ def observe(subject, shape):
     if isinstance(subject, nnx.Module | eqx.Module):
         return _in_jax(lambda layer, x: layer(x), subject, x)
     defaults = getattr(getattr(subject, "formula", subject), "defaults", {})
+    defaults = {name: value for name, value in defaults.items() if name != "where"}  # a mask
     params = {name: torch.tensor(value, requires_grad=True) for name, value in defaults.items()}
     return _in_torch(lambda x: subject(x, **params), x, params)
 

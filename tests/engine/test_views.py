@@ -7,8 +7,8 @@ from torch.testing import assert_close
 
 import ogive as og
 import ogive.torch as ogt
+from ogive.formulas.rows import unit_weights
 from ogive.frameworks.views import SAME, View
-from ogive.layers.unit_weights import unit_weights
 from ogive.targets.geometry import Layout, NeedsCopy
 from tests.integration.torch_subjects import loss, step
 

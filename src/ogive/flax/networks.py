@@ -12,9 +12,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from ogive.flax.activations import Normalized
+from ogive.formulas.rows import unit_weights
 from ogive.layers import recipe
 from ogive.layers.arguments import Function
-from ogive.layers.unit_weights import unit_weights
 from ogive.statistics.tailor import DEFAULT_ZETA
 
 

@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from ogive.formulas.rows import unit_weights
 from ogive.layers import recipe
 from ogive.layers.arguments import Function
 from ogive.layers.recipe import residual
-from ogive.layers.unit_weights import unit_weights
 from ogive.statistics.tailor import DEFAULT_ZETA
 from ogive.torch import per_sample
 from ogive.torch.activations import Normalized

@@ -1,23 +1,25 @@
-"""Weights divided by their norm."""
+"""Rows of weights, divided by their norm. Pickled fx graphs import `unit_weights` from here."""
 
 from __future__ import annotations
 
 from math import prod
 
-from ogive import math
-from ogive.formulas import Real, activation
+from ogive.formulas.activation import activation
+from ogive.formulas.formula import Real
 from ogive.frameworks.views import SAME, View
+from ogive.graph import ops, rows
+from ogive.graph.node import select
 
 
 @activation
 def _unit_norm(w: Real) -> Real:
-    square = math.sum(w * w)
-    return w * math.where(square == 0, 0, 1 / square**0.5)
+    square = ops.row_sum(w * w)
+    return w * select(square == 0, 0, 1 / square**0.5)
 
 
 @activation
 def _centred_unit_norm(w: Real) -> Real:
-    return _unit_norm(w - math.mean(w))
+    return _unit_norm(w - rows.mean(w))
 
 
 def unit_weights(w: Real, *, outputs_first: bool, centre: bool) -> Real:
