@@ -15,11 +15,12 @@ from tests.spellings.agreement import assert_agrees, in_jax, label
 
 NOT_FORMULAS = {"glu", "one_hot", "dot_product_attention", "scaled_matmul", "scaled_dot_general"}
 NOT_FORMULAS |= {"get_scaled_dot_general_config", "initializers", "logsumexp", "logmeanexp"}
+IN_NN = {getattr(jax.nn, n): n for n in dir(jax.nn) if n[0] != "_" and n not in NOT_FORMULAS}
 
 
-@pytest.mark.parametrize("name", [n for n in dir(jax.nn) if n[0] != "_" and n not in NOT_FORMULAS])
-def test_the_functions_of_jax_nn_agree(name):
-    assert_agrees(getattr(jax.nn, name), in_jax)
+@pytest.mark.parametrize("function", IN_NN, ids=IN_NN.get)
+def test_the_functions_of_jax_nn_agree(function):
+    assert_agrees(function, in_jax)
 
 
 @jax.custom_jvp
@@ -59,6 +60,7 @@ FUNCTIONS = [
     lambda x: x.var(-1, keepdims=True, ddof=1) + x.max(-1)[..., None] * x / x.shape[-1],
     lambda x: jax.nn.logsumexp(x, -1, keepdims=True) + jax.nn.logmeanexp(x, -1, keepdims=True),
     functools.partial(jax.nn.gelu, approximate=False),
+    lambda x: 0.1 * jnp.exp(x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x),
     eqx.nn.Lambda(jax.nn.silu),
 ]
 
@@ -78,6 +80,7 @@ REFUSED = [
     (lambda x: jnp.cumsum(x, -1), "cumsum"),
     (lambda x: jnp.sin(x) + jax.random.normal(jax.random.key(0), x.shape), "random"),
     (lambda x: x + jnp.finfo(x.dtype).eps, "dtype"),
+    (lambda x: jnp.tanh(x) + (1e-3 if x.dtype == jnp.float16 else 1e-6), "dtype"),
     (lambda x: jnp.tanh(x) / x.shape[0], "another axis"),
     (lambda x: jax.nn.softmax(x, axis=1), "last axis"),
     (jax.nn.logsumexp, "last axis"),

@@ -16,6 +16,7 @@ SPECIAL = "erf erfc expit log_expit logit ndtr log_ndtr exprel xlogy xlog1py"
 
 def in_place(x):
     y = alias = x.copy()
+    alias = alias.astype(x.dtype, copy=False)
     alias *= 2
     y[x < -1] = 3
     y[x > 1] *= np.sqrt(x[x > 1])
@@ -50,6 +51,7 @@ REFUSED = [
     (lambda x: np.tanh(x) + np.random.default_rng().normal(), "random"),
     (lambda x: np.tanh(x) + np.random.default_rng().normal(size=x.shape), "array of shape"),
     (lambda x: np.tanh(x) / x.shape[-1], "another shape"),
+    (lambda x: np.tanh(x) * (2 if x.dtype == np.float16 else 1), "dtype"),
     (lambda x: x.astype(np.int64), "integers"),
     (lambda x: x.astype(np.float16), "float16"),
     (lambda x: np.tanh(np.asarray(x)), "np.asarray"),

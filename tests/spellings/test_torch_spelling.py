@@ -89,6 +89,8 @@ FUNCTIONS = [
     lambda x: x.mean(-1, keepdim=True).expand_as(x),
     lambda x: og.softmax(x.tanh()) * og.math.mean(x.exp()).log(),
     functools.partial(F.leaky_relu, negative_slope=0.2),
+    lambda x: x.float().exp().to(x.dtype) if x.dtype == torch.float16 else x.exp(),
+    lambda x: x / torch.ones_like(x).sum(-1, keepdim=True),
     torch.Tensor.tanh,
     in_place,
     piece_by_piece,
@@ -232,6 +234,14 @@ class Scaled(nn.Module):
         return x * (0.5 if self.training else 1.0)
 
 
+class Counting(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+
 def hooked():
     module = nn.Tanh()
     module.register_forward_hook(lambda *_: None)
@@ -262,6 +272,7 @@ REFUSED = [
     (lambda x: x.tanh() / x.shape[-1], "another shape"),
     (lambda x: x.tanh() if x.dim() == 3 else x, "tests the shape"),
     (lambda x: x + torch.finfo(x.dtype).eps, "dtype"),
+    (lambda x: x.clamp(max=100) if x.dtype == torch.bfloat16 else x, "dtype"),
     (lambda x: F.rms_norm(x, x.shape[-1:]), "eps"),
     (lambda x: F.layer_norm(x, x.shape[-2:]), "last axis"),
     (lambda x: x.softmax(1), "last axis"),
@@ -290,6 +301,7 @@ REFUSED = [
     (nn.GLU(), "og.glu"),
     (nn.Softmax2d(), "shape"),
     (Scaled(), "in training"),
+    (Counting(), "keeps state"),
     (hooked(), "hooks"),
 ]
 

@@ -70,6 +70,8 @@ def with_inputs_only(function: Function) -> Function:
         return function(x, *(others[name] for name in names[1:]))
 
     named = function.func if isinstance(function, functools.partial) else function
+    if inspect.ismethod(named) and isinstance(named.__self__, type):  # a Function's `apply`
+        named = named.__self__
     call.__name__ = getattr(named, "__name__", type(named).__name__)
     call.__module__ = getattr(named, "__module__", None) or "__main__"
     arguments = [_Argument(name, _Argument.POSITIONAL_OR_KEYWORD) for name in names]
@@ -109,9 +111,8 @@ def _from_module(module: Any, trace: Callable[[Function], Formula[...]]) -> Form
         _refuse_parameters(module, f"the parameters {', '.join(names)}")
     if any(getattr(each, hooks) for each in module.modules() for hooks in _HOOKS):
         _refuse(module, "it has hooks, which a formula would not call. Remove them first")
-    formula, in_training = (
-        trace(with_inputs_only(copy.deepcopy(module).train(mode))) for mode in (False, True)
-    )
+    own = copy.deepcopy(module)
+    formula, in_training = (trace(with_inputs_only(own.train(mode))) for mode in (False, True))
     if formula != in_training:
         _refuse_modes(module)
     return formula
@@ -141,7 +142,9 @@ def _refuse_parameters(module: Any, which: str) -> NoReturn:
 
 
 def _refuse_modes(module: Any) -> NoReturn:
-    _refuse(module, "it computes something else in training. Write a function for one of the modes")
+    _refuse(
+        module, "it computes something else in training, or keeps state. Write it as a function"
+    )
 
 
 @functools.cache

@@ -120,7 +120,9 @@ class JaxProbe(Probe):
     def finished(self, result: Any) -> Any:
         if isinstance(result, tuple):
             return tuple(map(self.finished, result))
-        return _recognized(result, _built_ins(self.dtype)) if type(result) is Node else result
+        if type(result) is not Node or self.dtype in self.halves:  # not all take half precision
+            return result
+        return _recognized(result, _built_ins(self.dtype))
 
     def apply(self, primitive: Any, args: Sequence[Any], params: dict[str, Any]) -> Any:
         name = primitive.name
@@ -244,6 +246,7 @@ def _built_ins(dtype: str) -> Patterns:
         (functools.partial(nn.gelu, approximate=False), sigmoidal.gelu),
         (nn.soft_sign, algebraic.softsign),
         (nn.squareplus, algebraic.squareplus),
+        (jnp.sinc, ELEMENTWISE["sinc"]),
         (jax.scipy.special.ndtr, math.ndtr),
         (jax.scipy.special.log_ndtr, ELEMENTWISE["log_ndtr"]),
         (nn.softmax, simplex.softmax),

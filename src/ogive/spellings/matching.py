@@ -49,7 +49,7 @@ def _in_order_of(want: Node, node: Node) -> tuple[Node, ...]:
     return node.args[::-1] if moved and want.args[1].op == "hole" else node.args
 
 
-def are_alike(a: Node, b: Node) -> bool:
-    """Whether two graphs are the same, but for constants that were rounded to float32."""
-    bound = {} if a is b else match(a, b, tolerance=1e-6)
+def are_alike(a: Node, b: Node, tolerance: float) -> bool:
+    """Whether two graphs are the same, but for constants that were rounded."""
+    bound = {} if a is b else match(a, b, tolerance)
     return bound is not None and all(hole is node for hole, node in bound.items())

@@ -71,13 +71,20 @@ _ALONG_ROW: dict[str, Rule] = {
 }
 
 
-class Symbol(ProbeArray, NDArrayOperatorsMixin):
-    """An array without data. `example` is a real one of the same shape and dtype."""
+class _Array(NDArrayOperatorsMixin):
+    example: Any  # a real array of the same shape and dtype
+
+    @property
+    def dtype(self) -> Any:
+        return self.example.dtype
+
+
+class Symbol(ProbeArray, _Array):
+    """An array without data."""
 
     def __init__(self, probe: Probe, node: Node, example: Any) -> None:
         self.probe, self.node, self.example = probe, node, example
         self.shape, self.ndim = tuple(map(Length, example.shape)), Length(example.ndim)
-        self.dtype = example.dtype
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         name = ufunc.__name__
@@ -99,6 +106,8 @@ class Symbol(ProbeArray, NDArrayOperatorsMixin):
         name = func.__name__
         if name in ("shape", "ndim", "size", "result_type"):
             return func(*_each(args, _example), **kwargs)
+        if name == "astype" and kwargs.get("copy") is False and args[1] == self.dtype:
+            return self
         if name in _ALONG_ROW:
             named = dict(inspect.signature(func).bind(*args, **kwargs).arguments)
             x = named.pop(next(iter(named)))
@@ -150,6 +159,8 @@ class Symbol(ProbeArray, NDArrayOperatorsMixin):
 
 
 class NumpyProbe(Probe):
+    halves = ("float16",)
+
     def stand_in(self, node: Node, shape: Shape) -> Symbol:
         return Symbol(self, node, np.ones(shape, bool if node.op in CONDITIONS else self.dtype))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -25,6 +26,7 @@ from ogive.graph.node import (
 from ogive.graph.walk import ordered, varying_nodes
 
 Shape = tuple[Any, ...]
+_HALVES = frozenset({"half", "float16", "bfloat16"})
 
 
 class Length(int):
@@ -43,6 +45,8 @@ class Probe(abc.ABC):
     A stand-in has that shape, or one value for each row, or none of the axes, as a parameter.
     """
 
+    halves: tuple[str, ...] = ("float16", "bfloat16")
+    may_test_for_half = False  # whether code that names such a dtype has asked for an array's
     follows_autograd = False  # whether it sees what torch's autograd is told to do
 
     def __init__(self, rank: int, dtype: str) -> None:
@@ -129,7 +133,7 @@ class Probe(abc.ABC):
             )
         if dtype == "bool":
             return condition(node)
-        if dtype not in ("float32", "float64", "int32", "int64"):
+        if dtype not in ("float32", "float64", "int32", "int64", self.dtype):
             refuse(
                 f"{name} gives {dtype}, but a formula works on real scalars in its input's "
                 "precision. Leave the cast out, or use round and clip"
@@ -175,6 +179,14 @@ class ProbeArray(StandIn):
         if observe := observer.get():
             observe()
         return type(self)
+
+    @property
+    def dtype(self) -> Any:
+        frame = sys._getframe(1)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("jax", "torch", "ogive"):
+            names = *frame.f_code.co_names, *frame.f_code.co_consts
+            self.probe.may_test_for_half |= any(each in _HALVES for each in names)
+        return super().dtype  # type: ignore[misc]
 
     def __bool__(self) -> bool:
         return bool(self.probe.read(self)[0])

@@ -1,4 +1,4 @@
-"""Finding the library that a function is written for, by trying each."""
+"""Finding the library that a function is written for, and holding it to one result."""
 
 from __future__ import annotations
 
@@ -86,34 +86,37 @@ def _probed(kind: Any, function: Any, args: Any, kwargs: Any, arrays: Sequence[N
         answers.append((test, ask(test)))
         return answers[-1][1]
 
-    def replay(recorded: Iterator[tuple[Node, bool]], test: Node) -> bool:
+    def replay(recorded: Iterator[tuple[Node, bool]], tolerance: float, test: Node) -> bool:
         earlier, answer = next(recorded, (None, False))
-        _require_alike(earlier, test)
+        _require_alike(earlier, test, tolerance)
         return answer
 
     result = run(first, record)
     finished = first.finished(result)
-    for probe in others:
-        other = run(probe, functools.partial(replay, iter(answers)))
-        if not _are_alike(result, other):  # a built-in may choose its constants by the dtype
-            _require_alike(finished, probe.finished(other))
+    halves = [kind(2, dtype) for dtype in kind.halves if first.may_test_for_half]
+    for probe in (*others, *halves):
+        tolerance = 2e-2 if probe in halves else 1e-6
+        other = run(probe, functools.partial(replay, iter(answers), tolerance))
+        # A built-in may choose its constants by the dtype, which ours does not.
+        if not _are_alike(result, other, tolerance):
+            _require_alike(finished, probe.finished(other), tolerance)
     return finished
 
 
-def _are_alike(a: Any, b: Any) -> bool:
+def _are_alike(a: Any, b: Any, tolerance: float) -> bool:
     if type(a) is not type(b):
         return False
     if isinstance(a, tuple):
-        return len(a) == len(b) and all(map(_are_alike, a, b))
-    return are_alike(a, b) if type(a) is Node else repr(a) == repr(b)
+        return len(a) == len(b) and all(map(_are_alike, a, b, [tolerance] * len(a)))
+    return are_alike(a, b, tolerance) if type(a) is Node else repr(a) == repr(b)
 
 
-def _require_alike(a: Any, b: Any) -> None:
-    if not _are_alike(a, b):
+def _require_alike(a: Any, b: Any, tolerance: float) -> None:
+    if not _are_alike(a, b, tolerance):
         refuse(
             "it computes something else when it is called again, with another shape and dtype. A "
-            "formula cannot depend on those, on random numbers or on state. Use a mean in place "
-            "of a row's length, and pass any other such value as a parameter"
+            "formula cannot depend on those, on random numbers or on state. A row's length is the "
+            "sum of ones_like(x) along it. Pass any other such value as a parameter"
         )
 
 
