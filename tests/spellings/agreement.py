@@ -69,6 +69,11 @@ def assert_agrees(function, source, order=1, tolerance=1e-11):
     arrays = inputs(len(formula.inputs))
     if inspect.isfunction(function) and formula.name == "<lambda>":
         arrays += [np.array(default) for default in formula.defaults.values()]
+    assert_same(formula, function, source, arrays, order, tolerance)
+    return formula
+
+
+def assert_same(formula, function, source, arrays, order=1, tolerance=1e-11):
     with WITHOUT_KERNELS.active():
         ours = in_torch(formula, arrays, 0 if source is in_numpy else order)
     theirs = [np.asarray(each, float) for each in source(function, arrays, order)]
@@ -77,7 +82,6 @@ def assert_agrees(function, source, order=1, tolerance=1e-11):
         assert got.shape == expected.shape
         known = np.isfinite(expected) & (np.isfinite(theirs[0]) if got.shape == (4, 12) else True)
         np.testing.assert_allclose(got[known], expected[known], rtol=tolerance, atol=tolerance)
-    return formula
 
 
 def label(function):

@@ -11,16 +11,22 @@ from jax import lax
 from jax.scipy import special
 
 import ogive as og
-from tests.spellings.agreement import assert_agrees, in_jax, label
+from tests.spellings.agreement import assert_agrees, assert_same, in_jax, inputs, label
 
 NOT_FORMULAS = {"glu", "one_hot", "dot_product_attention", "scaled_matmul", "scaled_dot_general"}
 NOT_FORMULAS |= {"get_scaled_dot_general_config", "initializers", "logsumexp", "logmeanexp"}
-IN_NN = {getattr(jax.nn, n): n for n in dir(jax.nn) if n[0] != "_" and n not in NOT_FORMULAS}
+IN_NN = dict.fromkeys(
+    getattr(jax.nn, n) for n in dir(jax.nn) if n[0] != "_" and n not in NOT_FORMULAS
+)
 
 
-@pytest.mark.parametrize("function", IN_NN, ids=IN_NN.get)
-def test_the_functions_of_jax_nn_agree(function):
-    assert_agrees(function, in_jax)
+def test_the_functions_of_jax_nn_agree():
+    def side_by_side(functions):  # so that XLA compiles once
+        return lambda *arrays: tuple(f(x) for f, x in zip(functions, arrays, strict=True))
+
+    functions = [*IN_NN]
+    formulas = [og.activation(each) for each in functions]
+    assert_same(side_by_side(formulas), side_by_side(functions), in_jax, inputs() * len(functions))
 
 
 @jax.custom_jvp

@@ -263,6 +263,7 @@ def caught(x):
 LEARNED = nn.Parameter(torch.tensor(2.0))
 REFUSED = [
     (torch.lgamma, "aten.lgamma"),
+    (lambda x: torch.ops.quantized.relu6(x), "quantized.relu6"),
     (caught, "aten.lgamma"),
     (lambda x: x.cumsum(-1), "aten.cumsum"),
     (lambda x: x + torch.randn_like(x), "randomness"),

@@ -45,6 +45,10 @@ def _clip(x: Node, a_min: Any = None, a_max: Any = None, **named: Any) -> Node:
     return operations.clamp(x, **{k: None if b is None else number(b) for k, b in bounds.items()})
 
 
+def _norm(x: Node, ord: float | None = None) -> Node:
+    return operations.norm(x, 2 if ord is None else ord)
+
+
 _FUNCTIONS: dict[str, Rule] = {
     "where": select,
     "select": _select,
@@ -56,7 +60,8 @@ _FUNCTIONS: dict[str, Rule] = {
     "zeros_like": lambda x, dtype=None: ZERO,
     "ones_like": lambda x, dtype=None: ONE,
     "full_like": lambda x, fill_value, dtype=None: fill_value,
-    **dict.fromkeys(("round", "around"), lambda x, decimals=0: round(x, decimals)),
+    "round": lambda x, decimals=0: round(x, decimals),
+    "around": lambda x, decimals=0: round(x, decimals),
 }
 _ALONG_ROW: dict[str, Rule] = {
     "sum": math.sum,
@@ -65,9 +70,9 @@ _ALONG_ROW: dict[str, Rule] = {
     "amax": math.amax,
     "min": operations.amin,
     "amin": operations.amin,
-    "var": lambda x, ddof=0: operations.variance(x, ddof),
-    "std": lambda x, ddof=0: operations.root(operations.variance(x, ddof)),
-    "norm": lambda x, ord=None: operations.norm(x, 2 if ord is None else ord),
+    "var": operations.variance,
+    "std": lambda x, **named: operations.root(operations.variance(x, **named)),
+    "norm": _norm,
 }
 
 

@@ -57,10 +57,10 @@ def root(square: Node) -> Node:
     return select(square == 0, 0, ops.sqrt(square))
 
 
-def variance(x: Node, correction: Operand) -> Node:
+def variance(x: Node, ddof: Operand = 0) -> Node:
     squares = (x - math.mean(x)) ** 2
     count = ops.row_sum(ONE)
-    return math.sum(squares) / ops.maximum(count - correction, 0)
+    return math.sum(squares) / ops.maximum(count - ddof, 0)
 
 
 def norm(x: Node, order: float) -> Node:

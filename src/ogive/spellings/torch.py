@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ogive.graph import ops
@@ -28,7 +29,7 @@ _ABOUT_AUTOGRAD = frozenset(
 )
 
 
-class Symbol(ProbeArray, Tensor):  # type: ignore[misc]
+class Symbol(ProbeArray, Tensor):  # type: ignore[misc, override]
     """A tensor without data.
 
     Attributes:
@@ -105,7 +106,9 @@ class TorchProbe(Probe):
             return func(*args, **kwargs).clone()  # torch detaches what these return
         # These take numbers where a formula has parameters, or are made of less accurate steps.
         plain = {"clip": "clamp", "_threshold": "threshold"}.get(name, name).removesuffix("_")
-        if args and "out" not in kwargs and (plain in aten.ACTIVATIONS or plain in _NORMS):
+        is_known = plain in aten.ACTIVATIONS or plain in _NORMS
+        is_torchs = any(func is getattr(home, name, None) for home in (functional, torch, Tensor))
+        if is_known and is_torchs and args and "out" not in kwargs:
             return self._by_name(plain, args, kwargs, in_place=name.endswith("_"))
         return func(*args, **kwargs)
 
