@@ -44,7 +44,8 @@ def quantize(x: Real, step: Real = 1.0, low: Real = -128.0, high: Real = 127.0) 
     """step · round(clip(x / step, low, high)), with ties rounded to even.
 
     Derivatives pass straight through the rounding, so the slope is 1 for low ≤ x / step ≤ high, and
-    0 outside. The gradient of `step` is not scaled by the number of entries.
+    0 outside. torch's fake quantization has the same values, but keeps the slope 1 for half a step
+    beyond each end. The gradient of `step` is not scaled by the number of entries.
 
     Esser et al. 2020, Learned Step Size Quantization.
     """
