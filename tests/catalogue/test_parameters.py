@@ -30,7 +30,8 @@ def draw(name, dtype):
     def around(value):
         return (value * np.exp2(rng.uniform(-2, 2, x.shape))).astype(dtype)
 
-    typical = PARAMS[name] | ({"bias": 0.125} if "bias" in og.get(name).defaults else {})
+    # A bias that cannot cancel the weight; see docs/accuracy.md.
+    typical = PARAMS[name] | ({"bias": 1 / 64} if "bias" in og.get(name).defaults else {})
     params = {
         key: tuple(map(around, value)) if isinstance(value, tuple) else around(value)
         for key, value in typical.items()
