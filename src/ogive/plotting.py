@@ -11,7 +11,6 @@ import numpy as np
 
 from ogive._extras import needs_extra
 from ogive.catalogue import get_formula
-from ogive.formulas import Formula
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,7 +24,7 @@ _STYLES = ("-", "--", ":")
 
 
 def plot(
-    f: Formula[...] | str,
+    f: Callable[..., Any] | str,
     /,
     *,
     ax: Axes | None = None,

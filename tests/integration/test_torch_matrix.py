@@ -145,7 +145,8 @@ def check(build, meaning):
 
     def attempt(f):
         try:
-            with torch.jit.optimized_execution(False):
+            # An error inside a transform can leave it switched off for the tests that follow.
+            with torch._C._PreserveDispatchKeyGuard(), torch.jit.optimized_execution(False):
                 assert_close(build(f)(X), meaning(X), rtol=1e-9, atol=1e-9)
         finally:
             with contextlib.suppress(RuntimeError):  # a tracer may leave the level open

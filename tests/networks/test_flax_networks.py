@@ -78,3 +78,18 @@ def test_mistakes_are_named():
         of.UnitConv2d(2, 2, (3, 3, 3), rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match="must divide"):
         of.UnitConv1d(4, 3, 3, feature_group_count=2, rngs=nnx.Rngs(0))
+
+
+def test_a_unit_layer_keeps_no_activation_and_gets_the_same_gradients():
+    rngs, x = nnx.Rngs(0), jax.random.normal(jax.random.key(0), (4096, 8))
+    layers = [of.Normalized("silu", 8), of.UnitLinear(8, 3, rngs=rngs)]
+
+    def pull_back(between):
+        y, back = jax.vjp(lambda layers, x: layers[1](between(layers[0](x))), layers, x)
+        kept = {id(each) for each in jax.tree.leaves(back) if each.shape == x.shape}
+        return len(kept), jax.tree.leaves(back(y))
+
+    (few, got), (more, expected) = pull_back(lambda y: y), pull_back(lambda y: y + 0)
+    assert few < more
+    for pair in zip(got, expected, strict=True):
+        np.testing.assert_allclose(*pair, rtol=1e-5)

@@ -55,6 +55,12 @@ def step(m, g):
     return m.where(noted(m, g) > 0, 1.0, 0.0)
 
 
+def box(m, g, half_width):
+    for edge in (g - half_width, g + half_width):  # which may be too close to be found as a pair
+        noted(m, edge)
+    return step(m, half_width - m.abs(g))
+
+
 def cube_root(m, g):
     return m.sign(g) * m.abs(g) ** (1 / 3)
 
@@ -106,7 +112,7 @@ def random_formula(rng):
         outer = rng.choice(
             [
                 step,
-                lambda m, g: step(m, 1 / k - m.abs(g)),
+                lambda m, g: box(m, g, 1 / k),
                 lambda m, g: m.exp(-((k * g) ** 2)),
                 lambda m, g: 1 / (1 + (k * g) ** 2),
                 lambda m, g: m.tanh(k * g),

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ogive._jax_layers import apply
 from ogive.flax.base import FormulaLayer, mark, mark_all
+from ogive.flax.recomputing import remembered
 from ogive.formulas.axes import Axis
 from ogive.layers import build
 from ogive.layers.arguments import Function, Names
@@ -52,7 +53,7 @@ class Activation(FormulaLayer):
         super().__init__(build.activation(options), dtype, param_dtype, rngs)
 
     def __call__(self, x: ArrayLike, *others: ArrayLike) -> Any:
-        return apply(self.spec, self._arrays(), self.dtype, x, *others)
+        return remembered(self.spec, self._arrays(), self.dtype, x, *others)
 
 
 class Gated(FormulaLayer):
@@ -149,7 +150,7 @@ class Normalized(FormulaLayer):
             self.scale = nnx.data(None)
 
     def __call__(self, x: ArrayLike) -> Array:
-        return apply(self.spec, self._arrays(), self.dtype, x)
+        return remembered(self.spec, self._arrays(), self.dtype, x)
 
 
 class BiasReluNorm(Normalized):

@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
+from ogive.flax import recomputing
 from ogive.flax.activations import Normalized
 from ogive.formulas.rows import unit_weights
 from ogive.layers import recipe
@@ -43,7 +44,15 @@ def _unit_defaults(init_norm: float, groups: int = 1) -> dict[str, Any]:
     return {"use_bias": False, "kernel_init": kernel_init}
 
 
-class UnitLinear(nnx.Linear):
+class _KeepsNoInput:
+    """Goes before a Flax layer in a class's bases."""
+
+    def __call__(self, inputs: Array, *args: Any, **kwargs: Any) -> Array:
+        layer = super().__call__  # type: ignore[misc]
+        return recomputing.without_keeping(inputs, lambda y: layer(y, *args, **kwargs))
+
+
+class UnitLinear(_KeepsNoInput, nnx.Linear):
     """`nnx.Linear` that divides each output's weights by their norm at every call.
 
     The kernel starts orthogonal. There is no bias unless asked for: the activation holds it.
@@ -66,7 +75,7 @@ class UnitLinear(nnx.Linear):
         self.dot_general = _OnUnitKernel(self.dot_general, centre)
 
 
-class _UnitConv(nnx.Conv):
+class _UnitConv(_KeepsNoInput, nnx.Conv):
     rank: ClassVar[int]
 
     def __init__(
@@ -191,7 +200,15 @@ class MLP(nnx.Module):
         self.head = nnx.Linear(width, out_features, kernel_init=zeros, rngs=rngs, **dtypes)
 
     def __call__(self, x: Array) -> Array:
-        x = self.first(x)
-        if self.rest is not None:
-            x, _ = jax.lax.scan(lambda x, layer: (layer(x), None), x, self.rest)
-        return self.head(x)
+        if self.rest is None:
+            return self.head(self.first(x))
+        # A step is an activation and the product after it, so that it keeps one array and not two.
+        activations = self.first.activation, self.rest.activation
+        before = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b[:-1]]), *activations)
+        last = jax.tree.map(lambda array: array[-1], self.rest.activation)
+
+        def step(h: Array, layers: tuple[Normalized, UnitLinear]) -> tuple[Array, None]:
+            return layers[1](layers[0](h)), None
+
+        h, _ = jax.lax.scan(step, self.first.linear(x), (before, self.rest.linear))
+        return self.head(last(h))

@@ -44,6 +44,14 @@ class Spec:
         """The names of the arrays that a call takes."""
         return [name for name in self.function.inputs if name not in dict(self.fixed)]
 
+    @property
+    def keeps_its_input(self) -> bool:
+        """Whether one output follows from one input that the backward pass holds anyway."""
+        f = self.function
+        if len(f.inputs) > 1 or f.outputs is not None:
+            return False
+        return bool(self.learned) or not f._family.program(()).is_cheap
+
     def apply(self, x: Array, arrays: dict[str, Array], others: Sequence[Array] = ()) -> Any:
         """Compute the layer. `arrays` has the learned and the fixed per-channel values, and
         `others` are the inputs after the first."""

@@ -12,7 +12,7 @@ from torch.fx import Proxy
 from ogive.layers import arguments
 from ogive.layers.arguments import Traced, Trainable
 from ogive.layers.build import Built
-from ogive.torch import per_sample
+from ogive.torch import per_sample, recomputing
 
 Device = torch.device | str | int | None
 
@@ -86,18 +86,18 @@ class FormulaLayer(nn.Module):
                 copy_into(tensor, torch.tensor(start, dtype=tensor.dtype, device=tensor.device))
 
     def _compute(self, x: Tensor, others: tuple[Any, ...]) -> Any:
-        if not self._starts:
-            return self.spec.apply(x, {}, others)
-        arrays = self._arrays()
-        if per_sample.is_asked_of(arrays):
+        arrays = self._arrays() if self._starts else {}
+        if arrays and per_sample.is_asked_of(arrays):
             return per_sample.call(self.spec.apply, arrays, x, *others)
-        if (others or self.spec.function.outputs) and per_sample.is_replayed(self):
+        if arrays and (others or self.spec.function.outputs) and per_sample.is_replayed(self):
             raise ValueError(
                 "Opacus replays a layer on its first input alone, and for one output, so it cannot "
                 "train the parameters of a layer with more. Use grad_sample_mode='ew', or give a "
                 "Gated layer one packed array."
             )
-        return self.spec.apply(x, arrays, others)
+        y = self.spec.apply(x, arrays, others)
+        recomputing.remember(y, self.spec, x, arrays)
+        return y
 
     def _arrays(self) -> dict[str, Tensor]:
         held: dict[str, Any] = self._parameters  # several times quicker than Module.__getattr__

@@ -10,7 +10,7 @@ from ogive.layers import recipe
 from ogive.layers.arguments import Function
 from ogive.layers.recipe import residual
 from ogive.statistics.tailor import DEFAULT_ZETA
-from ogive.torch import per_sample
+from ogive.torch import per_sample, recomputing, stack
 from ogive.torch.activations import Normalized
 from ogive.torch.base import Device, copy_into
 
@@ -79,7 +79,7 @@ class _UnitWeights(nn.Module):
 
     def _compute(self, x: Tensor, arrays: dict[str, Any]) -> Tensor:
         weight = unit_weights(arrays["weight"], outputs_first=True, centre=self.centre)
-        return self._product(x, weight, arrays["bias"])
+        return recomputing.without_keeping(x, self._product, weight, arrays["bias"])
 
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         raise NotImplementedError
@@ -234,17 +234,18 @@ class MLP(nn.Module):
         **params: Any,
     ) -> None:
         super().__init__()
-        stack = recipe.stack(in_features, out_features, width, depth, f, zeta, params)
+        start = recipe.stack(in_features, out_features, width, depth, f, zeta, params)
         where: dict[str, Any] = {"device": device, "dtype": dtype}
         self.hidden = nn.Sequential()
-        layers = [(in_features, stack.first_norm)] + [(width, stack.other_norm)] * (depth - 1)
+        layers = [(in_features, start.first_norm)] + [(width, start.other_norm)] * (depth - 1)
         for inputs, norm in layers:
             self.hidden.append(UnitLinear(inputs, width, init_norm=norm, **where))
-            self.hidden.append(Normalized(f, width, axis=-1, **stack.activation, **where))
+            self.hidden.append(Normalized(f, width, axis=-1, **start.activation, **where))
         self.head = ZeroLinear(width, out_features, **where)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.head(self.hidden(x))
+        y = stack.run_together(self.hidden, UnitLinear, x)
+        return self.head(self.hidden(x) if y is None else y)
 
 
 class ZeroLinear(nn.Linear):

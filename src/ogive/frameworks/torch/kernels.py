@@ -171,8 +171,12 @@ class _CpuLaunch(Launch):
 
     def run(self, arguments: list[Any], inferring: bool) -> tuple[Tensor, ...]:
         outputs = self.new_outputs(arguments)
-        self._ways[inferring](arguments, _team(torch.get_num_threads()))
+        self._ways[inferring](arguments, team())
         return outputs
+
+
+def team() -> bytes:
+    return _team(torch.get_num_threads())
 
 
 @functools.cache

@@ -1,0 +1,94 @@
+"""A unit layer computes the activation before it again for its backward pass, and keeps no input.
+
+The activation keeps its own input anyway, so that halves what a network holds between the passes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C._autograd import _top_saved_tensors_default_hooks
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from ogive.frameworks.torch import autograd
+from ogive.layers.spec import Spec
+
+_FEWEST_ENTRIES = 1 << 15  # below it, the bookkeeping would cost more than a pass
+
+
+class _Recipe(NamedTuple):
+    compute: Callable[[Tensor, Any], Tensor]
+    x: Tensor
+    arrays: Mapping[str, Tensor]
+    versions: list[int]  # of the output, x and the arrays
+
+
+_recipes = WeakTensorKeyDictionary()
+
+
+def remember(y: Any, spec: Spec, x: Tensor, arrays: Mapping[str, Tensor]) -> None:
+    """Note that y is `spec.apply(x, arrays)`."""
+    if _is_worth_it(y) and type(x) is Tensor and spec.keeps_its_input:
+        _recipes[y] = _Recipe(spec.apply, x, arrays, _versions(y, x, *arrays.values()))
+
+
+def without_keeping(y: Tensor, layer: Callable[..., Tensor], *args: Any) -> Tensor:
+    """`layer(y, *args)`, where autograd saves what y was computed from in place of y."""
+    recipe = _recipes.get(y) if _is_worth_it(y) else None
+    if recipe is None or recipe.versions != _versions(y, recipe.x, *recipe.arrays.values()):
+        return layer(y, *args)
+    # Only the innermost hooks count, so a user's own, as for checkpointing, are called from ours.
+    pack, unpack = _top_saved_tensors_default_hooks(False) or (_checked, _unchecked)
+    address, (compute, x, arrays, _) = y.data_ptr(), recipe
+    inputs = [x]  # which the hooks must let go of, as they live as long as the graph
+    held = [_checked(array) for array in arrays.values()]
+
+    def pack_recipe(saved: Tensor) -> tuple[Any, Any]:
+        if saved.data_ptr() != address:
+            return pack(saved), None
+        return pack(inputs[0]), (saved.shape, saved.stride(), inputs[0].stride())
+
+    def unpack_recipe(packed: tuple[Any, Any]) -> Tensor:
+        saved, layout = unpack(packed[0]), packed[1]
+        if layout is None:
+            return saved
+        if saved.stride() != layout[2]:  # the output's layout follows the input's
+            saved = saved.new_empty_strided(saved.shape, layout[2]).copy_(saved)
+        for each in held:
+            _unchecked(each)
+        with torch.enable_grad():  # the same route as before gives the same bits
+            return compute(saved.detach(), arrays).detach().as_strided(*layout[:2])
+
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack_recipe, unpack_recipe):
+            return layer(y, *args)
+    finally:
+        inputs.clear()
+
+
+def _is_worth_it(y: Any) -> bool:
+    if torch.compiler.is_compiling() or type(y) is not Tensor or not y.requires_grad:
+        return False
+    return y.numel() >= _FEWEST_ENTRIES and autograd.is_eager() and torch.is_grad_enabled()
+
+
+def _versions(*tensors: Tensor) -> list[int]:
+    return [tensor._version for tensor in tensors]
+
+
+def _checked(tensor: Tensor) -> tuple[Tensor, int]:
+    """Under hooks, autograd itself does not notice a change in place."""
+    return tensor.detach(), tensor._version
+
+
+def _unchecked(packed: tuple[Tensor, int]) -> Tensor:
+    tensor, version = packed
+    if tensor._version != version:
+        raise RuntimeError(
+            "a tensor that is needed for gradient computation has been modified by an inplace "
+            "operation. Change a copy of it, or change it after the backward pass."
+        )
+    return tensor

@@ -1,0 +1,139 @@
+"""An MLP's layers run together, and unit layers that keep no input, against one layer at a time."""
+
+import contextlib
+import copy
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from ogive.torch import MLP, Activation, Normalized, UnitConv2d, UnitLinear
+
+
+def mlp(f="prelu", dtype=torch.float64, **params):
+    torch.manual_seed(0)
+    model = MLP(5, 2, 7, 5, f=f, dtype=dtype, **params)
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def one_by_one(model):
+    return lambda x: model.head(model.hidden(x))
+
+
+def two_orders(run, x, model):
+    wrt = [x, *(each for each in model.parameters() if each.requires_grad)]
+    y = run(x)
+    once = torch.autograd.grad(y.sin().sum(), wrt, retain_graph=True)
+    first = torch.autograd.grad(y.sin().sum(), wrt, create_graph=True)
+    return y, once, torch.autograd.grad(sum(each.sin().sum() for each in first), wrt)
+
+
+def nodes(y):
+    found, pending = set(), [y.grad_fn]
+    while pending:
+        found.add(node := pending.pop())
+        pending += [each for each, _ in node.next_functions if each and each not in found]
+    return [node for node in found if "Accumulate" not in node.name()]
+
+
+@pytest.mark.parametrize(
+    "options", [{"f": "tanh"}, {"f": "prelu"}, {"f": "leaky_relu", "alpha": 0.125}]
+)
+def test_layers_run_together_give_the_same_numbers(options):
+    model, x = mlp(**options), torch.randn(2, 3, 5, dtype=torch.float64, requires_grad=True)
+    model.hidden[4].weight.requires_grad = False
+    assert len(nodes(model(x))) < len(nodes(one_by_one(model)(x)))
+    assert_close(two_orders(model, x, model), two_orders(one_by_one(model), x, model))
+    with torch.inference_mode():
+        assert_close(model(x[0, 0]), one_by_one(model)(x[0, 0]))
+
+
+def test_batched_cotangents_checkpointing_and_a_changed_output():
+    model, x = mlp(), torch.randn(3, 5, dtype=torch.float64, requires_grad=True)
+    jacobian = torch.autograd.functional.jacobian
+    assert_close(jacobian(model, x, vectorize=True), jacobian(one_by_one(model), x))
+    model.head = nn.ReLU(inplace=True)
+    outputs = checkpoint(model, x, use_reentrant=False), one_by_one(model)(x)
+    assert_close(*(torch.autograd.grad(y.sum(), list(model.parameters())) for y in outputs))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda hidden: hidden[3].register_forward_hook(lambda _, x, y: 2 * y),
+        lambda hidden: hidden.register_forward_pre_hook(lambda _, x: 2 * x[0]),
+        lambda hidden: hidden.insert(2, nn.Tanh()),
+        lambda hidden: hidden.__setitem__(5, Normalized("gelu", 7, axis=-1).double()),
+        lambda hidden: hidden.__setitem__(4, UnitLinear(7, 7, centre=True).double()),
+        lambda hidden: setattr(hidden[4], "bias", nn.Parameter(torch.ones(7).double())),
+        lambda hidden: setattr(hidden[5], "forward", torch.sin),
+        lambda hidden: nn.utils.parametrize.register_parametrization(
+            hidden[2], "weight", nn.Tanh()
+        ),
+    ],
+)
+def test_a_change_to_a_hidden_layer_takes_effect(change):
+    model, x = mlp(), torch.randn(3, 5, dtype=torch.float64)
+    before = model(x)
+    change(model.hidden)
+    assert_close(model(x), one_by_one(model)(x))
+    assert not torch.allclose(model(x), before)
+
+
+def pair(kind):
+    torch.manual_seed(0)
+    if kind == "rows":
+        return Normalized("silu", 8, axis=-1), UnitLinear(8, 3), torch.randn(2, 2048, 8)
+    x = torch.randn(4, 8, 32, 32).contiguous(memory_format=torch.channels_last)
+    return Activation("snake", 8), UnitConv2d(8, 3, 3), x
+
+
+@pytest.mark.parametrize("kind", ["rows", "images"])
+@pytest.mark.parametrize("hooks", [contextlib.nullcontext, torch.autograd.graph.save_on_cpu])
+def test_an_activations_output_is_freed_and_computed_again_exactly(kind, hooks):
+    activation, layer, x = pair(kind)
+    model, x = nn.Sequential(activation, layer), x.requires_grad_()
+    with hooks():
+        y = activation(x)
+        memory, result = StorageWeakRef(y.untyped_storage()), layer(y)
+    del y
+    assert memory.expired()
+    expected = two_orders(lambda x: layer(activation(x).clone()), x, model)
+    got = two_orders(lambda x: result, x, model)
+    assert_close(got[:2], expected[:2], rtol=0, atol=0)
+    assert_close(got[2], expected[2], rtol=1e-4, atol=1e-3)
+
+
+def test_recomputing_under_checkpointing_keeps_nothing():
+    activation, layer, x = pair("rows")
+    model, inner = nn.Sequential(nn.Tanh(), activation, layer), []
+    model[0].register_forward_hook(lambda _, x, y: inner.append(weakref.ref(y)))
+    y = checkpoint(model, x.requires_grad_(), use_reentrant=False)
+    assert inner[0]() is None
+    twin = copy.deepcopy(model).insert(2, nn.Identity())
+    twin[2].register_forward_hook(lambda _, x, y: y.clone())
+    slopes = [
+        torch.autograd.grad(out.sum(), m[-1].weight) for out, m in [(y, model), (twin(x), twin)]
+    ]
+    assert_close(*slopes, rtol=0, atol=0)
+
+
+def test_changes_in_place_are_respected_or_refused():
+    activation, layer, x = pair("rows")
+    slopes = [
+        torch.autograd.grad(layer(double(activation(x))).sum(), layer.weight)
+        for double in (lambda y: y.mul_(2), lambda y: y * 2)
+    ]
+    assert_close(*slopes, rtol=0, atol=0)
+    for changed in (x, activation.bias):
+        total = layer(activation(x)).sum()
+        with torch.no_grad():
+            changed.add_(1)
+        with pytest.raises(RuntimeError, match="inplace"):
+            torch.autograd.grad(total, layer.weight)
