@@ -14,7 +14,7 @@ from ogive.formulas.axes import Axis
 from ogive.frameworks.symbols import on_symbols
 from ogive.graph import ops, rows
 from ogive.graph.node import Node, decide, select, var
-from ogive.graph.program import Family, Program, program
+from ogive.graph.program import Program, ProgramFamily, program
 from ogive.lowering import polynomials
 
 __all__ = [
@@ -84,15 +84,15 @@ def precise(x: Real) -> Real:
 
 
 def _choice(
-    name: str, build: Callable[..., Node], strict_in: slice = slice(None)
+    name: str, build: Callable[..., Node], nan_from: slice = slice(None)
 ) -> Callable[..., Real]:
     """`build` on symbols, and its program on numbers and arrays, where NaN gives NaN."""
 
     def on_arrays(count: int) -> Program:
         inputs = [var(i) for i in range(count)]
-        return program(count, [ops.guarded(inputs[strict_in], build(*inputs))])
+        return program(count, [ops.guarded(inputs[nan_from], build(*inputs))])
 
-    family = Family(f"math:{name}", on_arrays)
+    family = ProgramFamily(f"math:{name}", on_arrays)
 
     def function(*values: Real) -> Real:
         if any(type(value) is Node for value in values):
@@ -103,15 +103,13 @@ def _choice(
 
 
 # A branch that is not taken is no input of the result.
-_where = _choice("where", lambda yes, no, test: select(test, yes, no), strict_in=slice(2, 3))
+_where = _choice("where", lambda yes, no, test: select(test, yes, no), nan_from=slice(2, 3))
 _max, _min = _choice("max", ops.maximum), _choice("min", ops.minimum)
 _clip = _choice("clip", ops.clip)
-_rarely = _choice(
-    "rarely", lambda yes, no, test: ops.unlikely(test, yes, no), strict_in=slice(2, 3)
-)
+_rarely = _choice("rarely", lambda yes, no, test: ops.unlikely(test, yes, no), nan_from=slice(2, 3))
 _product_or_zero = _choice("product_or_zero", ops.damp)
 _straight_through = _choice(
-    "straight_through", lambda value, other: stop_gradient(value) + ops.vanish(other)
+    "straight_through", lambda value, other: stop_gradient(value) + ops.derivative_only(other)
 )
 
 

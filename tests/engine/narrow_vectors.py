@@ -10,7 +10,7 @@ import ogive as og
 from ogive import frameworks
 from ogive.graph import ops
 from ogive.graph.node import var
-from ogive.graph.program import Family, program
+from ogive.graph.program import ProgramFamily, program
 from ogive.targets import handover
 from ogive.targets.cpu import jit, runtime
 from ogive.targets.cpu.call import Call
@@ -48,7 +48,9 @@ def check_layouts(rng):
 
 def check_sums(rng):
     x = rng.integers(-4, 5, (131, 37)).astype(np.float32)
-    backward = Family("in alpha", lambda _: og.prelu._family.program(("alpha",)).vjp((False, True)))
+    backward = ProgramFamily(
+        "in alpha", lambda _: og.prelu._family.program(("alpha",)).vjp((False, True))
+    )
     for axis in (0, 1):
         expected = np.minimum(x, 0).sum(axis, keepdims=True)
         (got,) = frameworks.call(backward, (), [x, np.ones_like(expected), np.ones_like(x)])
@@ -58,7 +60,7 @@ def check_sums(rng):
 def check_sums_over_rows(rng):
     x = rng.integers(-4, 5, (131, 37)).astype(np.float32)
     weighted = program(2, [var(1) * (var(0) - ops.row_sum(var(0)))])
-    backward = Family("in the weight", lambda _: weighted.vjp((False, True)))
+    backward = ProgramFamily("in the weight", lambda _: weighted.vjp((False, True)))
     expected = (x * (x - x.sum(1, keepdims=True))).sum(0)
     for view in (x, np.asfortranarray(x)):
         (got,) = frameworks.call(backward, (), [view, np.ones_like(expected), view])

@@ -49,7 +49,7 @@ def test_a_formula_outlives_an_equal_one_and_the_freeing_of_other_kernels():
     line(7.0625)(np.ones(2))  # closes the discarded engines
     assert second(np.ones(2))[0] == second(np.ones(50))[0] == 6.0625
     assert second.derivative()(0.0) == 5.0625
-    assert program.Family.find(second.key) is second._family
+    assert program.ProgramFamily.find(second.key) is second._family
 
 
 def test_a_search_holds_a_bounded_number_of_programs():

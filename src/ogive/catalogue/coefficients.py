@@ -10,7 +10,7 @@ from ogive import math
 from ogive.formulas import Real, activation
 from ogive.graph.derivatives import derivative
 from ogive.graph.node import TraceError, flag, number
-from ogive.graph.ops import damp, horner, rarely, stop_gradient, vanish
+from ogive.graph.ops import damp, derivative_only, horner, rarely, stop_gradient
 
 _FAR = 5  # beyond it, the plain quotient's derivative can cancel
 
@@ -80,10 +80,14 @@ def _rational_far_out(x: Real, p: Sequence[Real], q: Sequence[Real]) -> Real:
     slant = stop_gradient(math.where(bottom == 0, 0, top / bottom))
     for j, (lead, term) in enumerate(zip(leads, d, strict=True), 1):
         left = p[j] - slant * term
-        p[j] = math.where(lead & (bottom != 0), vanish(left), left)
+        p[j] = math.where(lead & (bottom != 0), derivative_only(left), left)
     # At infinity, 1/y = 0 hides how the asymptote's intercept depends on two coefficients at once.
-    mixed = sum(math.where(leads[k], p[k + 1] * vanish(d[k - 1]), 0) for k in range(1, len(d)))
-    hidden = vanish(math.where((y == math.inf) & (bottom != 0), mixed / bottom / bottom, 0))
+    mixed = sum(
+        math.where(leads[k], p[k + 1] * derivative_only(d[k - 1]), 0) for k in range(1, len(d))
+    )
+    hidden = derivative_only(
+        math.where((y == math.inf) & (bottom != 0), mixed / bottom / bottom, 0)
+    )
     return _over_power(y, p, within, 1 / _over_power(y, d, within), slant) - hidden
 
 
@@ -96,7 +100,7 @@ def _rational_slope(x: Real, p: Sequence[Real], q: Sequence[Real]) -> Real:
     near, far = (
         derivative(number(form(x, p, q)), x) for form in (_rational_near, _rational_far_out)
     )
-    return rarely(abs(x) > _FAR, far, near + rarely(abs(x) > 2, vanish(far - near), 0))
+    return rarely(abs(x) > _FAR, far, near + rarely(abs(x) > 2, derivative_only(far - near), 0))
 
 
 @activation(derivative=_rational_slope, learned=["p", "q"])

@@ -113,7 +113,7 @@ def softplus(x: Real, beta: Real = 1.0) -> Real:
 
 def _rise(x: Real) -> Real:
     """1 − e^−x for x ≥ 0, with all its digits even where it is nearly or wholly subnormal."""
-    small = math.where(x == 0, ops.vanish(x), x)  # never −0
+    small = math.where(x == 0, ops.derivative_only(x), x)  # never −0
     return math.where(x < 1e-30, small, -ops.expm1(-x))
 
 

@@ -1,4 +1,4 @@
-"""The gated units that have names (Dauphin et al. 2017; Shazeer 2020, GLU Variants)."""
+"""The gated units that have names (Dauphin et al. 2017; Shazeer 2020, GLU Signatures)."""
 
 from __future__ import annotations
 

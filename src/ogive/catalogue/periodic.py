@@ -31,7 +31,7 @@ def _angle(x: Real, alpha: Real) -> Real:
 
 def _snake_slope(x: Real, alpha: Real) -> Real:
     unseen = (alpha == 0) & ~ops.is_finite(x)  # the angle is 0 there, but moves with α
-    t = _angle(x, alpha) + ops.vanish(math.where(unseen, damp(x, alpha), 0))
+    t = _angle(x, alpha) + ops.derivative_only(math.where(unseen, damp(x, alpha), 0))
     return (ops.sin(t) + ops.cos(t)) ** 2  # 1 + sin 2t would cancel at its double zeros
 
 

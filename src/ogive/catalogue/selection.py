@@ -23,7 +23,7 @@ class _Maxout(OnScores):
         given, x = x, frameworks.asarray(x)
         axes = row_axes(axis, x.ndim)
         if pieces is None or (not axes and pieces == 1):
-            return labelled.like(given, self._of_axes(x, axes), axes)
+            return labelled.relabelled(given, self._of_axes(x, axes), axes)
         pieces = operator.index(pieces)
         if len(axes) != 1:
             raise ValueError(
@@ -37,7 +37,7 @@ class _Maxout(OnScores):
                 "positive number of pieces that divides it."
             )
         views = View((length,), (length // pieces, pieces), depth, depth), ONE_MORE_AXIS
-        return labelled.like(given, self.on_views(x, {}, views), axes)
+        return labelled.relabelled(given, self.on_views(x, {}, views), axes)
 
     def _of_axes(self, x: Real, axes: Shape) -> Real:
         if len(axes) == 1 and (x.shape[axes[0]] > 0) is True:  # a view drops the axis for free
@@ -56,7 +56,9 @@ def maxout(x: Node) -> Node:
     """
     nan, largest = ops.stop_gradient(ops.row_sum(select(x == x, 0, x))), ops.row_max(x)
     first = ops.row_min(select(x == largest, POSITION, INF))
-    return ops.strict(nan, largest + ops.vanish(ops.row_sum(select(first == POSITION, x, 0))))
+    return ops.passing_nan(
+        nan, largest + ops.derivative_only(ops.row_sum(select(first == POSITION, x, 0)))
+    )
 
 
 class _KSparse(OnScores):
@@ -74,4 +76,4 @@ def k_sparse(x: Node, k: Node) -> Node:
     Makhzani and Frey 2014, k-Sparse Autoencoders.
     """
     kept = make("top", select(x == x, x, INF), k) > 0
-    return ops.strict(x, select(kept, x, 0))
+    return ops.passing_nan(x, select(kept, x, 0))

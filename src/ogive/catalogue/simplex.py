@@ -12,7 +12,7 @@ from ogive.formulas import Real, masks
 from ogive.formulas.scores import Masked
 from ogive.graph import ops
 from ogive.graph.node import INF, NAN, Node, select
-from ogive.graph.ops import row_max, row_sum, stop_gradient, vanish
+from ogive.graph.ops import derivative_only, row_max, row_sum, stop_gradient
 
 _MAX_STEPS = 48  # thresholds converge quadratically or in finitely many steps, in under 20
 # From here on a shift is exact in all of the support. Nearer 0 it would round small entries away.
@@ -43,7 +43,7 @@ def _unless_zero(divisor: Node) -> Node:
 
 def _weights(x: Node, gap: Node) -> Node:
     """e^gap, which moves with x. Kernels take a shorter way where they see an exponent's sign."""
-    return ops.exp(-abs(gap) + vanish(x))
+    return ops.exp(-abs(gap) + derivative_only(x))
 
 
 @Masked
@@ -59,11 +59,11 @@ def softmax(x: Node, where: Real = 1.0) -> Node:
     # the probability 1 / (1 + rest / own), in whose derivatives nothing cancels as 1 − p would.
     has_leader = (total > 0) & (total < 2)
     is_leader = x == select(has_leader, shift, NAN)
-    own = select(has_leader, 1, 0) + vanish(row_sum(select(is_leader, weight, 0)))
+    own = select(has_leader, 1, 0) + derivative_only(row_sum(select(is_leader, weight, 0)))
     rest = row_sum(select(is_leader, 0, weight))
     lead, share = 1 / (1 + rest / _unless_zero(own)), 1 / _unless_zero(own + rest)
     value = weight * (1 / _unless_zero(total))
-    return stop_gradient(value) + vanish(select(is_leader, lead, weight * share))
+    return stop_gradient(value) + derivative_only(select(is_leader, lead, weight * share))
 
 
 @Masked
@@ -75,15 +75,15 @@ def log_softmax(x: Node, where: Real = 1.0) -> Node:
     leads = (tops == 1) & (rest < 1)  # then its derivatives need a form in which nothing cancels
     empty, tops = tops + rest == 0, _unless_zero(tops)
     total, beyond = ops.log1p((tops - 1) + rest), ops.log1p(rest / tops)
-    leader = vanish(row_sum(select(top, x, 0)))
+    leader = derivative_only(row_sum(select(top, x, 0)))
     at_top = select(leads, 0, x) - select(leads, beyond, total)
     below = select(empty, 0, x) - select(leads, leader + beyond, select(empty, 0, total))
-    result = stop_gradient(gap - total) + vanish(select(top, at_top, below))
+    result = stop_gradient(gap - total) + derivative_only(select(top, at_top, below))
     return select(where, result, -INF)
 
 
 def _unless_nan(gap: Node, result: Node) -> Node:
-    return ops.strict(stop_gradient(row_sum(select(gap == gap, 0, gap))), result)
+    return ops.passing_nan(stop_gradient(row_sum(select(gap == gap, 0, gap))), result)
 
 
 @Masked
@@ -105,7 +105,7 @@ def sparsemax(x: Node, where: Real = 1.0) -> Node:
     threshold, _, _ = ops.loop(
         "threshold", [largest - 1, 1e30, INF], lambda _, new, old: new < old, michelot, _MAX_STEPS
     )
-    excess, support = (gap - threshold) + vanish(x), (gap > threshold) | (gap == largest)
+    excess, support = (gap - threshold) + derivative_only(x), (gap > threshold) | (gap == largest)
     result = excess - rest(excess, support)
     return _unless_nan(gap, select(support & (result > 0), result, 0))
 
@@ -129,7 +129,7 @@ def entmax15(x: Node, where: Real = 1.0) -> Node:
     )
     # On a known support, what is left of the threshold solves a quadratic.
     support = gap / 2 > threshold
-    excess = select(support, (gap + vanish(x)) / 2 - threshold, 0)
+    excess = select(support, (gap + derivative_only(x)) / 2 - threshold, 0)
     first, surplus = _unless_zero(row_sum(excess)), row_sum(excess * excess) - 1
     rest = surplus / (first + ops.sqrt(first * first - row_sum(support) * surplus))
     return _unless_nan(gap, select(support, (excess - rest) ** 2, 0))

@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, overload
 from ogive import spellings
 from ogive.formulas import parameters
 from ogive.formulas.formula import Domains, Formula, Real
-from ogive.formulas.parameters import Variant
+from ogive.formulas.parameters import Signature
 from ogive.formulas.rules import OUTPUT, call_rule, with_partials
 from ogive.formulas.snapshot import Snapshot
 from ogive.graph.node import Node, TraceError, decide, hole
@@ -132,7 +132,7 @@ def _formula(
 
 def _as_it_was(body: Rule, copied: Rule, snapshot: Snapshot) -> Rule:
     """`body` for the lengths that it is first traced with, and its copy for any other."""
-    first: list[Variant] = []
+    first: list[Signature] = []
 
     def unchanged(x: Node, /, **params: Any) -> Real:
         first[:] = first or [parameters.all_of(params)]

@@ -10,21 +10,21 @@ from typing import Any, TypeAlias
 from numpy.exceptions import AxisError
 
 from ogive import frameworks
-from ogive.formulas.parameters import Variant
+from ogive.formulas.parameters import Signature
 from ogive.frameworks import labelled, shapes
 from ogive.frameworks.views import SAME, View, Views
-from ogive.graph.program import ROW, Family, Shape
+from ogive.graph.program import ROW, ProgramFamily, Shape
 
 Axis: TypeAlias = int | Sequence[int] | None
 # The parameters, how far the row's axis moves, and the inputs with one value along each row.
-RowVariant: TypeAlias = tuple[Variant, int, Shape]
+RowSignature: TypeAlias = tuple[Signature, int, Shape]
 
 _NUMBERS, _SEQUENCES = (int, float), (tuple, list)
 _MOVED = tuple(View(depth=depth) for depth in range(64))  # as many axes as an array can have
 
 
 def along(
-    family: Family, variant: Variant, values: Sequence[Any], axis: Axis, outputs: int
+    family: ProgramFamily, signature: Signature, values: Sequence[Any], axis: Axis, outputs: int
 ) -> Sequence[Any]:
     """The outputs for inputs that broadcast. `axis` counts in the shape that they broadcast to."""
     x = values[0]
@@ -39,20 +39,22 @@ def along(
     depth = ~operator.index(axis) % ndim if is_one else ndim  # type: ignore[arg-type]
     if depth < least and (arrays[0].shape[-1 - depth] > 0) is True:
         # One axis that is not empty, and that all arrays have. It is the usual call, so kept short.
-        chosen = variant, depth, shared_inputs(arrays, [(-1 - depth,)] * len(arrays))
+        chosen = signature, depth, shared_inputs(arrays, [(-1 - depth,)] * len(arrays))
         results = on_views(family, chosen, arrays, (_MOVED[depth],) * (len(arrays) + outputs))
     else:
-        results = _on_any_axes(family, variant, arrays, row_axes(axis, ndim))
+        results = _on_any_axes(family, signature, arrays, row_axes(axis, ndim))
     if arrays[0] is x:
         return results
     axes = row_axes(axis, ndim)
-    return [labelled.like(x, y, () if y.shape == arrays[0].shape else axes) for y in results]
+    return [labelled.relabelled(x, y, () if y.shape == arrays[0].shape else axes) for y in results]
 
 
-def on_views(family: Family, variant: Any, values: Sequence[Any], views: Views) -> Sequence[Any]:
+def on_views(
+    family: ProgramFamily, signature: Any, values: Sequence[Any], views: Views
+) -> Sequence[Any]:
     if views.count(SAME) == len(views):
-        return frameworks.call(family, variant, values)
-    return frameworks.call_on_views(family, variant, values, views)
+        return frameworks.call(family, signature, values)
+    return frameworks.call_on_views(family, signature, values, views)
 
 
 def shared_inputs(values: Sequence[Any], axes: Sequence[Shape]) -> Shape:
@@ -65,10 +67,10 @@ def shared_inputs(values: Sequence[Any], axes: Sequence[Shape]) -> Shape:
 
 
 def _on_any_axes(
-    family: Family, variant: Variant, values: Sequence[Any], axes: Shape
+    family: ProgramFamily, signature: Signature, values: Sequence[Any], axes: Shape
 ) -> Sequence[Any]:
     shared = shared_inputs(values, [axes] * len(values))
-    per_row, is_symmetric = frameworks.untraced(_traits, family.key, (variant, 0, shared))
+    per_row, is_symmetric = frameworks.untraced(_traits, family.key, (signature, 0, shared))
     steps = shapes.strides(values[0]) if len(axes) > 1 else None
     if steps and len(steps) >= -axes[0] and is_symmetric:
         axes = tuple(sorted(axes, key=lambda axis: -abs(steps[axis])))  # which spares a copy
@@ -87,13 +89,13 @@ def _on_any_axes(
         *[SAME if isinstance(v, _NUMBERS) else _input_view(v, axes) for v in values],
         *[one if is_statistic else whole for is_statistic in per_row],
     )
-    return frameworks.call_on_views(family, (variant, whole.depth, shared), values, views)
+    return frameworks.call_on_views(family, (signature, whole.depth, shared), values, views)
 
 
-def _traits(key: str, variant: RowVariant) -> tuple[tuple[bool, ...], bool]:
+def _traits(key: str, signature: RowSignature) -> tuple[tuple[bool, ...], bool]:
     """Which outputs have one value a row, and whether the order of the entries is of no matter."""
-    program = Family.find(key).program(variant)
-    per_row = tuple(like == ROW for like in program.like)
+    program = ProgramFamily.find(key).program(signature)
+    per_row = tuple(shaped_as == ROW for shaped_as in program.shaped_as)
     return per_row, not program.operations & {"position", "top"}
 
 

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, Self, TypeA
 
 from ogive import frameworks
 from ogive.formulas import axes, parameters
-from ogive.formulas.axes import Axis, RowVariant
-from ogive.formulas.parameters import Default, Symbols, Variant
+from ogive.formulas.axes import Axis, RowSignature
+from ogive.formulas.parameters import Default, Signature, Symbols
 from ogive.formulas.saving import KerasConfig
 from ogive.frameworks.views import Views
 from ogive.graph import kinks, ops, rows
@@ -22,7 +22,7 @@ from ogive.graph.calls import trusting
 from ogive.graph.derivatives import derivative, is_weighted_sum
 from ogive.graph.node import Node, TraceError, make, select, var
 from ogive.graph.pieces import U
-from ogive.graph.program import FULL, ROW, Family, Program, program
+from ogive.graph.program import FULL, ROW, Program, ProgramFamily, program
 from ogive.graph.trace import Traced, trace
 from ogive.graph.walk import (
     Definition,
@@ -41,7 +41,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class _Graphs(dict[Variant, Traced]):
+class _Graphs(dict[Signature, Traced]):
     """A formula's graphs for each set of lengths of its lists."""
 
 
@@ -124,9 +124,9 @@ class Formula(KerasConfig, Generic[P]):
             del self._body  # and with it all that it holds, such as the formula that it came from
         # Equal formulas pool their graphs, as one from a pickle cannot trace more.
         self._graphs = _graphs_by_key.intern(self.key, lambda: self._graphs)
-        self._family = Family(self.key, self._program)
+        self._family = ProgramFamily(self.key, self._program)
         if self.has_rows:
-            self._along = Family(f"rows:{self.key}", self._row_program)
+            self._along = ProgramFamily(f"rows:{self.key}", self._row_program)
         # A key is the same for equal arithmetic, and a handle only for equal formulas.
         self._handle = digest(
             (self.key, self.learned, self.domains, self.moment_domains, *self.shared)
@@ -172,13 +172,13 @@ class Formula(KerasConfig, Generic[P]):
 
     def apply(self, x: Real, others: Mapping[str, Real], axis: Axis = -1) -> Real:
         """A call with arguments as `bound` gives them."""
-        variant, values = self._flattened(x, others)
+        signature, values = self._flattened(x, others)
         if not self.has_rows:
-            results = frameworks.call(self._family, variant, values)
+            results = frameworks.call(self._family, signature, values)
         elif not frameworks.are_symbols(values):
-            results = axes.along(self._along, variant, values, axis, self.outputs or 1)
+            results = axes.along(self._along, signature, values, axis, self.outputs or 1)
         elif axis == -1:
-            results = frameworks.call(self._family, variant, values)
+            results = frameworks.call(self._family, signature, values)
         else:
             raise TraceError(
                 f"it calls {self.name} with axis={axis}, but inside a formula the row is the outer "
@@ -188,12 +188,12 @@ class Formula(KerasConfig, Generic[P]):
 
     def on_views(self, x: Real, others: Mapping[str, Real], views: Views) -> Real:
         """`apply`, with a view for each array and each result. A row is last in every view."""
-        variant, values = self._flattened(x, others)
+        signature, values = self._flattened(x, others)
         if self.has_rows:
             shared = axes.shared_inputs(values, [(-1 - view.depth,) for view in views])
-            results = axes.on_views(self._along, (variant, views[0].depth, shared), values, views)
+            results = axes.on_views(self._along, (signature, views[0].depth, shared), values, views)
         else:
-            results = frameworks.call_on_views(self._family, variant, values, views)
+            results = frameworks.call_on_views(self._family, signature, values, views)
         return results[0] if self.outputs is None else tuple(results)
 
     def derivative(self, wrt: str = "x") -> Formula[P]:
@@ -218,8 +218,8 @@ class Formula(KerasConfig, Generic[P]):
     def kinks(self, /, **params: Any) -> tuple[float, ...]:
         """Where the formula may change branch, from those comparisons that are linear in x."""
         self.require_unary()
-        variant, values = parameters.flatten(self.defaults, params)
-        symbols, count = parameters.symbols(self.name, self.defaults, variant, first=1)
+        signature, values = parameters.flatten(self.defaults, params)
+        symbols, count = parameters.symbols(self.name, self.defaults, signature, first=1)
         roots = program(count, kinks.linear_kinks(trusting(self.inline(U, symbols))))
         found = frameworks.numpy_adapter.run(roots, [0.0, *map(float, values)])
         return tuple(sorted({root for root in found if math.isfinite(root)}))
@@ -231,7 +231,7 @@ class Formula(KerasConfig, Generic[P]):
     def as_unit(self, x: Node, params: Symbols) -> Node:
         """`inline`, as one node, so that derivatives in all that x depends on share one slope."""
         (graph,), arguments = self._graphs_and_arguments(x, params)
-        value = ops.strict(var(0), graph)
+        value = ops.passing_nan(var(0), graph)
         return make("call", *arguments, payload=Definition(value, (None,) * len(arguments), False))
 
     def on_symbols(self, x: Node, others: Symbols) -> Real:
@@ -275,7 +275,7 @@ class Formula(KerasConfig, Generic[P]):
         if self._derived_from:
             return _derivative, self._derived_from
         # Anything else is stored as its graph, so it needs no function that pickle can import.
-        graphs = {variant: flatten(each.nodes) for variant, each in self._graphs.items()}
+        graphs = {signature: flatten(each.nodes) for signature, each in self._graphs.items()}
         more = {"inputs": self.inputs, "outputs": self.outputs, "_origin": self._origin}
         content = (
             self.name,
@@ -286,22 +286,22 @@ class Formula(KerasConfig, Generic[P]):
         nodes = [node for each in self._graphs.values() for node in each.nodes]
         return _restore_after, (definitions(nodes), *content)
 
-    def _flattened(self, x: Real, others: Mapping[str, Real]) -> tuple[Variant, list[Real]]:
-        """A call's variant and its program's inputs, the first of which sets the results' dtype."""
+    def _flattened(self, x: Real, others: Mapping[str, Real]) -> tuple[Signature, list[Real]]:
+        """A call's signature and its program's inputs, of which the first sets the dtype."""
         for name in self.inputs[1:]:
             if hasattr(x, "dtype") and getattr(others[name], "dtype", x.dtype) is not x.dtype:
                 x = frameworks.adapter_for((x,)).promote(x, others[name])
-        variant, values = parameters.flatten(self.defaults, others)
+        signature, values = parameters.flatten(self.defaults, others)
         values.insert(0, x)
         if self.has_rows and not self._reads_scores:
             frameworks.numpy_adapter.refuse_masked(values, self.name)
-        return variant, values
+        return signature, values
 
-    def _traced(self, variant: Variant) -> Traced:
-        if variant not in self._graphs:
-            symbols, _ = parameters.symbols(self.name, self._others, variant, first=1)
-            self._graphs[variant] = trace(lambda: self._body(var(0), **symbols), self.name)
-        return self._graphs[variant]
+    def _traced(self, signature: Signature) -> Traced:
+        if signature not in self._graphs:
+            symbols, _ = parameters.symbols(self.name, self._others, signature, first=1)
+            self._graphs[signature] = trace(lambda: self._body(var(0), **symbols), self.name)
+        return self._graphs[signature]
 
     def _graphs_and_arguments(self, x: Node, others: Symbols) -> tuple[Sequence[Node], list[Node]]:
         """The graphs for lists of these lengths, and a node for each of their variables."""
@@ -323,15 +323,15 @@ class Formula(KerasConfig, Generic[P]):
         uses_all = all(each.free <= result.free for each in [x] * uses_x + rest)
         if len(inputs) > 1 and uses_all and is_weighted_sum(result, inputs):
             return result  # it passes NaN on as it is, and its backward pass then reads no input
-        return ops.guarded(rest, ops.strict(x, result) if uses_x else result)
+        return ops.guarded(rest, ops.passing_nan(x, result) if uses_x else result)
 
-    def _program(self, variant: Variant) -> Program:
-        symbols, count = parameters.symbols(self.name, self._others, variant, first=1)
+    def _program(self, signature: Signature) -> Program:
+        symbols, count = parameters.symbols(self.name, self._others, signature, first=1)
         return program(count, [self._guarded(y, symbols) for y in self._inlined(var(0), symbols)])
 
-    def _row_program(self, chosen: RowVariant) -> Program:
-        variant, depth, shared = chosen
-        symbols, count = parameters.symbols(self.name, self._others, variant, first=1)
+    def _row_program(self, chosen: RowSignature) -> Program:
+        signature, depth, shared = chosen
+        symbols, count = parameters.symbols(self.name, self._others, signature, first=1)
         results, per_row = rows.once_a_row(self._inlined(var(0), symbols), shared)
         outputs = [
             self._guarded(select(ops.POSITION == 0, y, 0) if is_statistic else y, symbols)
@@ -391,12 +391,14 @@ def _restore_after(_: list[Definition], *content: Any) -> Formula[...]:
 
 def _restore(
     name: str,
-    graphs: dict[Variant, Listing],
+    graphs: dict[Signature, Listing],
     defaults: dict[str, Default],
     settings: dict[str, Any],
 ) -> Formula[...]:
     length = settings.pop("outputs", None)
-    known = {variant: Traced(tuple(unflatten(each)), length) for variant, each in graphs.items()}
+    known = {
+        signature: Traced(tuple(unflatten(each)), length) for signature, each in graphs.items()
+    }
 
     def body(x: Node, /, **params: Any) -> Real:
         if parameters.all_of(params) not in known:

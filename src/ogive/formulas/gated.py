@@ -8,12 +8,12 @@ from ogive import frameworks
 from ogive.formulas import parameters
 from ogive.formulas.axes import axes_behind
 from ogive.formulas.formula import Formula, Real
-from ogive.formulas.parameters import Variant
+from ogive.formulas.parameters import Signature
 from ogive.frameworks import labelled
 from ogive.frameworks.views import ONE_MORE_AXIS, View, Views
 from ogive.graph import ops
 from ogive.graph.node import select, var
-from ogive.graph.program import ROW, Family, Program, Shape, program
+from ogive.graph.program import ROW, Program, ProgramFamily, Shape, program
 
 
 class GatedUnit(Formula[...]):
@@ -40,7 +40,7 @@ class GatedUnit(Formula[...]):
             _origin=formula.key,
             **formula.settings,
         )
-        self._packed = Family(f"packed:{formula.key}", self._packed_program)
+        self._packed = ProgramFamily(f"packed:{formula.key}", self._packed_program)
 
     def __call__(
         self,
@@ -89,13 +89,13 @@ class GatedUnit(Formula[...]):
             )
         if self.has_rows or not adapter.can_pair_halves(x):
             before = (slice(None),) * axis
-            first = labelled.like(given, x[(*before, slice(half))], (axis,))
-            second = labelled.like(given, x[(*before, slice(half, None))], (axis,))
+            first = labelled.relabelled(given, x[(*before, slice(half))], (axis,))
+            second = labelled.relabelled(given, x[(*before, slice(half, None))], (axis,))
             gate, value = (first, second) if gate_first else (second, first)
             others = {self.inputs[1]: value, **params}
             return self.on_views(gate, others, views) if views else self.apply(gate, others, axis)
         # Rows of two, so that the gradient is written straight into one packed array.
-        variant, values = parameters.flatten(self.defaults, params)
+        signature, values = parameters.flatten(self.defaults, params)
         values = [v if isinstance(v, int | float) else frameworks.asarray(v) for v in values]
         own, result = [ONE_MORE_AXIS] * len(values), ONE_MORE_AXIS
         split: Shape = (half,)
@@ -106,19 +106,19 @@ class GatedUnit(Formula[...]):
                 result = View((half,), (1, *split), after, after + len(split))
         depth = after + len(split)
         views = (View((length,), (2, *split), after, depth), *own, *[result] * (self.outputs or 1))
-        packing = variant, gate_first, depth
+        packing = signature, gate_first, depth
         results = frameworks.call_on_views(self._packed, packing, (x, *values), views)
         return results[0] if self.outputs is None else tuple(results)
 
-    def _packed_program(self, variant: tuple[Variant, bool, int]) -> Program:
-        symbols, count = parameters.symbols(self.name, self.defaults, variant[0], first=1)
+    def _packed_program(self, signature: tuple[Signature, bool, int]) -> Program:
+        symbols, count = parameters.symbols(self.name, self.defaults, signature[0], first=1)
         first, second = (ops.row_sum(select(j == ops.POSITION, var(0), 0)) for j in range(2))
-        gate, value = (first, second) if variant[1] else (second, first)
+        gate, value = (first, second) if signature[1] else (second, first)
         results = _joined(self.formula, gate, value, symbols)
         if self.outputs is None:
-            results = [ops.strict(value, results)]
+            results = [ops.passing_nan(value, results)]
         outputs = [select(ops.POSITION == 0, result, 0) for result in results]
-        return program(count, outputs, [ROW] * len(outputs), variant[2])
+        return program(count, outputs, [ROW] * len(outputs), signature[2])
 
 
 def _joined(f: Formula[...], gate: Real, value: Real, params: dict[str, Real]) -> Real:

@@ -12,7 +12,7 @@ from ogive.graph.node import Node, TraceError, const, var
 
 Default: TypeAlias = float | tuple[float, ...]  # a tuple is a list of coefficients
 # The parameters that a call gives: a name, or the name and length of a list.
-Variant: TypeAlias = tuple[str | tuple[str, int], ...]
+Signature: TypeAlias = tuple[str | tuple[str, int], ...]
 Symbols: TypeAlias = dict[str, Any]
 
 MAX_COEFFICIENTS = 64
@@ -41,19 +41,19 @@ def free_name(name: str, taken: Container[str]) -> str:
 
 def flatten(
     defaults: Mapping[str, Default], params: Mapping[str, Any]
-) -> tuple[Variant, list[Any]]:
-    """A call's variant, and its values with each coefficient of a list on its own."""
-    variant: list[str | tuple[str, int]] = []
+) -> tuple[Signature, list[Any]]:
+    """A call's signature, and its values with each coefficient of a list on its own."""
+    signature: list[str | tuple[str, int]] = []
     values = []
     for name, value in params.items():
         if isinstance(defaults.get(name), tuple):
             coefficients = _coefficients(name, value)
-            variant.append((name, len(coefficients)))
+            signature.append((name, len(coefficients)))
             values += coefficients
         else:
-            variant.append(name)
+            signature.append(name)
             values.append(value)
-    return tuple(variant), values
+    return tuple(signature), values
 
 
 def _coefficients(name: str, value: Any) -> list[Any]:
@@ -71,12 +71,12 @@ def _coefficients(name: str, value: Any) -> list[Any]:
 
 
 def symbols(
-    owner: str, defaults: Mapping[str, Default], variant: Variant, first: int
+    owner: str, defaults: Mapping[str, Default], signature: Signature, first: int
 ) -> tuple[Symbols, int]:
     """Variables from `first` on for the given parameters and constants for the rest; the count."""
     result: Symbols = {name: _each(const, default) for name, default in defaults.items()}
     index = itertools.count(first)
-    for given in variant:
+    for given in signature:
         if isinstance(given, tuple):
             result[given[0]] = tuple(var(next(index)) for _ in range(given[1]))
         elif given in defaults:
@@ -86,8 +86,8 @@ def symbols(
     return result, next(index)
 
 
-def all_of(params: Mapping[str, Any]) -> Variant:
-    """The variant that gives every parameter, with lists as long as those in `params`."""
+def all_of(params: Mapping[str, Any]) -> Signature:
+    """The signature that gives every parameter, with lists as long as those in `params`."""
     return tuple((n, len(v)) if isinstance(v, tuple) else n for n, v in params.items())
 
 

@@ -13,7 +13,7 @@ from ogive.frameworks import numpy as numpy_adapter
 from ogive.frameworks.adapter import Adapter
 from ogive.frameworks.views import Views, inward, outward
 from ogive.graph.node import Node
-from ogive.graph.program import Family
+from ogive.graph.program import ProgramFamily
 
 T = TypeVar("T")
 _NUMPY_TYPES = (ndarray, float, int)
@@ -21,19 +21,19 @@ _SYMBOLS = (Node, symbols.StandIn)
 _adapters: dict[type, Adapter] = {}  # to spare each call an import statement
 
 
-def call(family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[Any]:
+def call(family: ProgramFamily, signature: Hashable, values: Sequence[Any]) -> Sequence[Any]:
     """Run one of a family's programs in the library that `values` belong to."""
-    return adapter_for(values).call(family, variant, values)
+    return adapter_for(values).call(family, signature, values)
 
 
 def call_on_views(
-    family: Family, variant: Hashable, values: Sequence[Any], views: Views
+    family: ProgramFamily, signature: Hashable, values: Sequence[Any], views: Views
 ) -> Sequence[Any]:
     """The results of a program that takes its arrays rearranged."""
     adapter = adapter_for(values)
-    if (results := adapter.call_without_reshaping(family, variant, values, views)) is not None:
+    if (results := adapter.call_without_reshaping(family, signature, values, views)) is not None:
         return results
-    results = adapter.call(family, variant, inward(values, views, _moveaxis))
+    results = adapter.call(family, signature, inward(values, views, _moveaxis))
     return [outward(y, views[i], _moveaxis) for i, y in enumerate(results, len(values))]
 
 

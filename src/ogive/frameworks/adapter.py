@@ -7,15 +7,17 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ogive.frameworks.views import Views
-from ogive.graph.program import Family
+from ogive.graph.program import ProgramFamily
 
 
 class Adapter(abc.ABC):
     """Runs programs on one library's arrays. `frameworks.adapter_for` finds the one for a call."""
 
     @abc.abstractmethod
-    def call(self, family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[Any]:
-        """The outputs of `family.program(variant)` for arrays and Python numbers, with the
+    def call(
+        self, family: ProgramFamily, signature: Hashable, values: Sequence[Any]
+    ) -> Sequence[Any]:
+        """The outputs of `family.program(signature)` for arrays and Python numbers, with the
         program's derivatives under the library's autodiff."""
 
     @abc.abstractmethod
@@ -35,7 +37,7 @@ class Adapter(abc.ABC):
         """Whether reading the value neither breaks a trace nor waits for a device."""
 
     def call_without_reshaping(
-        self, family: Family, variant: Hashable, values: Sequence[Any], views: Views
+        self, family: ProgramFamily, signature: Hashable, values: Sequence[Any], views: Views
     ) -> Sequence[Any] | None:
         """`call` on rearranged arrays, if the adapter has a cheaper way than to reshape them."""
         return None

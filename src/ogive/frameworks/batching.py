@@ -27,12 +27,12 @@ def batched(
     for i, (value, axis) in enumerate(zip(values, axes, strict=True)):
         if axis is not None:
             value = xp.moveaxis(value, axis, 0)
-        elif i in program.like:  # each member of the batch needs a sum of its own
+        elif i in program.shaped_as:  # each member of the batch needs a sum of its own
             value = xp.broadcast_to(value[None], (size, *value.shape))
         else:
             continue
         shapes[i] = value.shape
         missing = max(ranks) - ranks[i]
         aligned[i] = value[(slice(None), *[None] * missing)] if missing else value
-    outputs = zip(apply(program, aligned), program.like, strict=True)
-    return [out if like < 0 else out.reshape(shapes[like]) for out, like in outputs]
+    outputs = zip(apply(program, aligned), program.shaped_as, strict=True)
+    return [out if shaped_as < 0 else out.reshape(shapes[shaped_as]) for out, shaped_as in outputs]

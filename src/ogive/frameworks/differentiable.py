@@ -23,7 +23,9 @@ Paths: TypeAlias = tuple[Path, ...]
 _ALWAYS: Paths = ((),)
 _MOST_PATHS = 32
 _WITHOUT_SLOPE = frozenset({"stop", "item", "row_max", "top"})
-_LINEAR = frozenset({"add", "sub", "neg", "select", "vanish", "precise", "row_sum", "strict"})
+_LINEAR = frozenset(
+    {"add", "sub", "neg", "select", "derivative_only", "precise", "row_sum", "passing_nan"}
+)
 _UNBOUNDED = frozenset({"div", "sqrt", "log", "log1p", "pow", "exp", "expm1", "scaled_tail"})
 
 
@@ -48,12 +50,12 @@ def rewritten(original: Program, moving: Collection[int]) -> Program:
     first_stage = _Stage(precise, moving, {}, is_per_channel=True).results()
     known = dict(zip(precise, first_stage, strict=True))
     outputs = _Stage(original.outputs, moving, known, is_per_channel=False).results()
-    if original.has_rows and "vanish" in original.operations:  # no step leads away from ∞
+    if original.has_rows and "derivative_only" in original.operations:  # no step leads away from ∞
         is_top = var(0) == INF
         outputs = [
             y - taylor.nan_slope(is_top & (ops.row_sum(is_top) > 1), var(0)) for y in outputs
         ]
-    return program(original.inputs, outputs, original.like)
+    return program(original.inputs, outputs, original.shaped_as)
 
 
 class _Stage:
@@ -104,11 +106,11 @@ class _Stage:
                 call = make("call", *map(var, range(len(args))), payload=node.payload)
                 places = [i for i, arg in enumerate(args) if arg.free & self.moving]
                 return taylor.series(call, args, places)
-            case "add" if not self.is_per_channel and node.args[1].op == "vanish":
+            case "add" if not self.is_per_channel and node.args[1].op == "derivative_only":
                 carrier = self.new[node.args[1].args[0]]  # which can carry an infinite sum itself
                 is_infinite = (carrier == args[0]) & ~ops.is_finite(carrier)
                 return select(is_infinite, carrier, args[0] + args[1])
-            case "strict" if not self.is_per_channel:
+            case "passing_nan" if not self.is_per_channel:
                 nan = select(args[0] == args[0], 0, args[0])
                 return args[1] - nan * nan
         return _spelled(node, args)
@@ -163,7 +165,7 @@ def _spelled(node: Node, args: Sequence[Node]) -> Node:
     """The operation in a form whose derivatives neither cancel in a tail nor get lost."""
     x, y = args[0], args[-1]
     match node.op:
-        case "vanish":
+        case "derivative_only":
             return taylor.step(x)
         case "series":
             return ops.horner(x, node.payload[0])

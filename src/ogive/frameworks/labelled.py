@@ -10,7 +10,7 @@ import numpy as np
 
 from ogive.frameworks import numpy as numpy_adapter
 from ogive.frameworks.adapter import Adapter
-from ogive.graph.program import Family
+from ogive.graph.program import ProgramFamily
 
 
 def has_labels(value: Any) -> bool:
@@ -32,16 +32,16 @@ class _Ufunc:
     __name__ = "ogive"
     signature = None
 
-    def __init__(self, family: Family, variant: Hashable, values: Sequence[Any]) -> None:
-        self._family, self._variant, self._values = family, variant, values
+    def __init__(self, family: ProgramFamily, signature: Hashable, values: Sequence[Any]) -> None:
+        self._family, self._signature, self._values = family, signature, values
         self.nin = sum(not isinstance(value, int | float) for value in values)
-        self.nout = len(family.program(variant).outputs)
+        self.nout = len(family.program(signature).outputs)
 
     def __call__(self, *arrays: Any) -> Any:
         rest = iter(arrays)
         values = [v if isinstance(v, int | float) else next(rest) for v in self._values]
         adapter = ADAPTER if any(map(_handles_ufuncs, values)) else numpy_adapter.ADAPTER
-        results = adapter.call(self._family, self._variant, values)
+        results = adapter.call(self._family, self._signature, values)
         return tuple(results) if self.nout > 1 else results[0]
 
 
@@ -58,7 +58,7 @@ def aligned(mask: Any, x: Any) -> Any:
     return np.asarray(mask)
 
 
-def like(x: Any, result: Any, axes: Sequence[int] = ()) -> Any:
+def relabelled(x: Any, result: Any, axes: Sequence[int] = ()) -> Any:
     """`result` with x's labels, if it has any, except on `axes`, which it drops or regroups."""
     if not has_labels(x):
         return result
@@ -80,8 +80,10 @@ class LabelledAdapter(Adapter):
     def moveaxis(self, array: Any, source: Any, destination: Any) -> Any:
         return np.moveaxis(array, source, destination)
 
-    def call(self, family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[Any]:
-        ufunc = _Ufunc(family, variant, values)
+    def call(
+        self, family: ProgramFamily, signature: Hashable, values: Sequence[Any]
+    ) -> Sequence[Any]:
+        ufunc = _Ufunc(family, signature, values)
         arrays = [_operand(value) for value in values if not isinstance(value, int | float)]
         for array in filter(_handles_ufuncs, arrays):
             results = array.__array_ufunc__(ufunc, "__call__", *arrays)

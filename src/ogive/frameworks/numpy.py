@@ -10,7 +10,7 @@ import numpy as np
 
 from ogive.frameworks.adapter import Adapter
 from ogive.frameworks.errors import unsupported_dtype
-from ogive.graph.program import ROW, Family, Program
+from ogive.graph.program import ROW, Program, ProgramFamily
 from ogive.targets.geometry import ITEM_SIZES, NUMBER, Layout
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def run(program: Program, values: Sequence[Any]) -> Sequence[Any]:
     if lead is None:
         return [float(result) for result in results]
     if mask is not None:
-        mask = mask.all(-1, keepdims=True) if ROW in program.like else mask
+        mask = mask.all(-1, keepdims=True) if ROW in program.shaped_as else mask
         return [np.ma.array(r, mask=np.broadcast_to(mask, r.shape).copy()) for r in results]
     if isinstance(values[0], np.ndarray):  # keep a subclass
         return [values[0].__array_wrap__(result, None, False) for result in results]
@@ -134,8 +134,10 @@ class NumPyAdapter(Adapter):
     def moveaxis(self, array: Any, source: Any, destination: Any) -> Any:
         return np.moveaxis(array, source, destination)
 
-    def call(self, family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[Any]:
-        program, first = family.program(variant), values[0]
+    def call(
+        self, family: ProgramFamily, signature: Hashable, values: Sequence[Any]
+    ) -> Sequence[Any]:
+        program, first = family.program(signature), values[0]
         if type(first) is np.ndarray and first.ndim:
             try:
                 return program.memo[_Call](*map(_signature, values))(values)

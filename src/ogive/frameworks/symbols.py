@@ -7,7 +7,7 @@ from typing import Any
 
 from ogive.frameworks.adapter import Adapter
 from ogive.graph.node import Node, Operand, TraceError, number
-from ogive.graph.program import Family
+from ogive.graph.program import ProgramFamily
 from ogive.graph.walk import substitute_all
 
 
@@ -33,8 +33,10 @@ class SymbolAdapter(Adapter):
     def moveaxis(self, array: Node, source: Any, destination: Any) -> Node:
         return self.asarray(array)
 
-    def call(self, family: Family, variant: Hashable, values: Sequence[Operand]) -> list[Node]:
-        outputs = family.program(variant).outputs
+    def call(
+        self, family: ProgramFamily, signature: Hashable, values: Sequence[Operand]
+    ) -> list[Node]:
+        outputs = family.program(signature).outputs
         return on_symbols(lambda *nodes: substitute_all(outputs, [*map(number, nodes)]), values)
 
     def asarray(self, value: Node) -> Node:

@@ -97,6 +97,6 @@ def _has_surrogate(function: Node) -> bool:
 
 def _is_zero(node: Node) -> bool:
     def branches(node: Node) -> tuple[Node, ...]:
-        return node.args[1:] if node.op in ("select", "strict") else ()
+        return node.args[1:] if node.op in ("select", "passing_nan") else ()
 
     return all(branches(each) or each is ZERO for each in ordered([node], children=branches))

@@ -50,7 +50,7 @@ def partials(root: Node, variables: Sequence[Node], held: Collection[Node] = ())
         return [derivative(root, wrt, held) for wrt in variables]
     # What wraps the whole graph wraps each derivative, so that kernels still skip a rare branch.
     wrappers = []
-    while (root.op == "strict" or is_rare(root)) and root not in held:
+    while (root.op == "passing_nan" or is_rare(root)) and root not in held:
         wrappers.append(root)
         root = root.args[-1]
     results = _sweep_backward(root, variables, held)
@@ -60,7 +60,7 @@ def partials(root: Node, variables: Sequence[Node], held: Collection[Node] = ())
             pairs = zip(careful, results, strict=True)
             results = [make("select", node.args[0], *two, payload=node.payload) for two in pairs]
         else:
-            results = [ops.strict(node.args[0], result) for result in results]
+            results = [ops.passing_nan(node.args[0], result) for result in results]
     return results
 
 
@@ -88,14 +88,14 @@ def _sweep_backward(root: Node, variables: Sequence[Node], held: Collection[Node
         for source, slope in zip(sources, slopes, strict=True):
             terms[source].append(_weighted(slope, weight))
     always = ordered([root], children=lambda node: () if node.op == "select" else children(node))
-    guards = dict.fromkeys(node.args[0] for node in always if node.op == "strict")
+    guards = dict.fromkeys(node.args[0] for node in always if node.op == "passing_nan")
     guard = ops.guarded(guards, ONE)
-    return [ops.strict(guard, _or_zero(total(terms[wrt]))) for wrt in variables]
+    return [ops.passing_nan(guard, _or_zero(total(terms[wrt]))) for wrt in variables]
 
 
 def _weighted(slope: Node | None, weight: Node) -> Node | None:
     """slope · weight, which is 0 where the weight is, and in a branch where the slope is."""
-    if slope is not None and any(node.op == "strict" for node in _ways_to_zero(slope)):
+    if slope is not None and any(node.op == "passing_nan" for node in _ways_to_zero(slope)):
         return ops.damp(slope, weight)  # or the guard's NaN would get past a weight of 0
     return _scaled(slope, lambda each: ops.damp(each, weight))
 
@@ -249,12 +249,12 @@ def _tangent(node: Node, given: list[Node | None]) -> Node | None:
             pairs = zip(node.args[1:], given[1:], strict=True)
             branches = (NAN if branch is NAN else _or_zero(t) for branch, t in pairs)
             return make("select", a, *branches, payload=node.payload)
-        case "vanish":
+        case "derivative_only":
             return da
-        case "strict":
-            if db is None and b.op == "strict":  # x's guard, within that of the parameters
-                db = ops.strict(b.args[0], 0)
-            return ops.strict(a, _or_zero(db))
+        case "passing_nan":
+            if db is None and b.op == "passing_nan":  # x's guard, within that of the parameters
+                db = ops.passing_nan(b.args[0], 0)
+            return ops.passing_nan(a, _or_zero(db))
         case "precise" | "row_sum":
             return make(node.op, _or_zero(da))
         case "series":

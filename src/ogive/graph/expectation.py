@@ -194,9 +194,11 @@ def value_alone(root: Node) -> Node:
     """The graph without its surrogates, and without its branches for NaN and overflow in U."""
 
     def rule(node: Node) -> Node:
-        if node.op == "stop" or (moves(node) and (node.op == "strict" or is_second_form(node))):
+        if node.op == "stop" or (
+            moves(node) and (node.op == "passing_nan" or is_second_form(node))
+        ):
             return node.args[-1]
-        return ZERO if node.op == "vanish" else node
+        return ZERO if node.op == "derivative_only" else node
 
     (root,) = inline_calls([root], keep_smooth=True)
     inner = [node for node in ordered([root]) if node.op == "expect"]

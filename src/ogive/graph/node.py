@@ -25,7 +25,7 @@ Operand: TypeAlias = "Node | float"
 
 ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg"})  # each passes NaN on
 CONDITIONS = frozenset({"flag", "lt", "le", "eq", "and", "or", "not"})
-FORKS = frozenset({"select", "strict"})  # the value is that of an argument after the first
+FORKS = frozenset({"select", "passing_nan"})  # the value is that of an argument after the first
 NEVER_NEGATIVE = {"abs"}  # and the primitives whose records say so
 REDUCTIONS = frozenset({"row_sum", "row_max"})
 
@@ -312,7 +312,9 @@ def _divmod(a: Node, b: Node) -> tuple[Node, Node]:
     ratio, rest = a / b, make("stop", make("fmod", a, b))
     wraps = (rest != 0) & ((rest < 0) != (b < 0))
     exact = select(abs(ratio) < INF, make("round", (a - rest) / b) - wraps, make("floor", ratio))
-    exact_rest = make("stop", select(wraps, rest + b, rest)) + make("vanish", a - exact * b)
+    exact_rest = make("stop", select(wraps, rest + b, rest)) + make(
+        "derivative_only", a - exact * b
+    )
     usual = make("floor", ratio)
     return (
         make("select", ratio == usual, exact, usual, payload="rare"),
@@ -352,7 +354,7 @@ def _simplify(op: str, args: tuple[Node, ...], payload: Any) -> Node | None:
             return ZERO
         case "damp" if b.op == "const" or (a.op == "const" and abs(a.payload) < 1e30):
             return a * b
-        case "strict" if a.op == "const" and not math.isnan(a.payload):
+        case "passing_nan" if a.op == "const" and not math.isnan(a.payload):
             return b
         case "precise" | "stop" if a.op in ("const", op):
             return a

@@ -43,7 +43,7 @@ from ogive.graph.primitives import (  # noqa: F401
 )
 
 stop_gradient = unary("stop", "x, with derivative 0.")
-vanish = unary("vanish", "0, with the derivative of x.")
+derivative_only = unary("derivative_only", "0, with the derivative of x.")
 precise = unary(
     "precise",
     "x, computed in float64 before the main pass, once for each value of the parameters in it.",
@@ -83,17 +83,17 @@ def damp(growth: Operand, decay: Operand) -> Node:
     return apply("damp", growth, decay)
 
 
-def strict(x: Node, value: Operand) -> Node:
+def passing_nan(x: Node, value: Operand) -> Node:
     """`value`, but NaN where `x` is, and likewise its derivatives."""
-    return apply("strict", x, value)
+    return apply("passing_nan", x, value)
 
 
 def guarded(inputs: Iterable[Node], value: Operand) -> Node:
-    """`strict` in several inputs. They are merged first, which is cheap if they are parameters."""
+    """`passing_nan` in several inputs. They are merged first, which is cheap for parameters."""
     merged = ONE
     for each in inputs:
-        merged = each if merged.op == "const" and merged is not NAN else strict(each, merged)
-    return strict(merged, value)
+        merged = each if merged.op == "const" and merged is not NAN else passing_nan(each, merged)
+    return passing_nan(merged, value)
 
 
 def rarely(test: Node, if_true: Operand, if_false: Operand) -> Node:

@@ -29,12 +29,12 @@ _CHEAP = CONDITIONS | {
     "neg",
     "abs",
     "select",
-    "strict",
+    "passing_nan",
     "damp",
 }
 
 _programs: Registry[Program] = Registry(keep=128)
-_families: Registry[Family] = Registry()
+_families: Registry[ProgramFamily] = Registry()
 
 
 class Extent(Enum):
@@ -57,8 +57,9 @@ class Handover(NamedTuple):
 class Program:
     """Outputs of broadcasting inputs, of which the first is a floating-point array.
 
-    `like` says what becomes of each output: `FULL` or `ROW`, in the first input's dtype, or the
-    index of the input to whose shape it is summed and whose dtype it takes. Get one from `program`.
+    `shaped_as` says what becomes of each output: `FULL` or `ROW`, in the first input's dtype, or
+    the index of the input to whose shape it is summed and whose dtype it takes. Get one from
+    `program`.
 
     `row_depth` is a hint: the last axis was moved there past this many others.
 
@@ -72,7 +73,7 @@ class Program:
         key: str,
         inputs: int,
         outputs: Sequence[Node],
-        like: Sequence[int],
+        shaped_as: Sequence[int],
         row_depth: int,
         handover: Handover | None,
         kept: Sequence[Node],
@@ -81,11 +82,13 @@ class Program:
         self.memo = Memo(self)
         self.inputs = inputs
         self.outputs = tuple(outputs)
-        self.like = tuple(like)
+        self.shaped_as = tuple(shaped_as)
         self.handover, self.kept = handover, tuple(kept)
         self.operations = frozenset(node.op for node in ordered(outputs))
         # Whether elements interact along the last axis.
-        self.has_rows = ROW in self.like or bool(self.operations & {*REDUCTIONS, "position", "top"})
+        self.has_rows = ROW in self.shaped_as or bool(
+            self.operations & {*REDUCTIONS, "position", "top"}
+        )
         # Whether it costs so little that a compiler gains by fusing it into its neighbours.
         self.is_cheap = not (self.has_rows or handover) and self.operations <= _CHEAP
 
@@ -93,27 +96,32 @@ class Program:
         return f"Program({self.key})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        content = self.inputs, flatten(self.outputs), self.like, self.row_depth
+        content = self.inputs, flatten(self.outputs), self.shaped_as, self.row_depth
         return _restore_after, (definitions(self.outputs), *content)
 
     def output_shapes(self, full: Shape, shapes: Sequence[Shape]) -> list[Shape]:
         special = {FULL: full, ROW: (*full[:-1], 1)}
-        return [special[like] if like < 0 else shapes[like] for like in self.like]
+        return [
+            special[shaped_as] if shaped_as < 0 else shapes[shaped_as]
+            for shaped_as in self.shaped_as
+        ]
 
     @memoized
     @one_job()
     def vjp(self, wanted: tuple[bool, ...], given: tuple[bool, ...] = (True,)) -> Program:
         """(inputs, cotangents of the `given` outputs) → cotangents of the `wanted` inputs."""
-        pairs = list(compress(zip(self.outputs, self.like, strict=True), given))
+        pairs = list(compress(zip(self.outputs, self.shaped_as, strict=True), given))
         # A guard for NaN in an entry goes to that entry's gradients, and not through a row's sums.
-        roots = [_peeled(y) if self.has_rows and like == FULL else (y, []) for y, like in pairs]
-        like = [i for i, want in enumerate(wanted) if want]
+        roots = [
+            _peeled(y) if self.has_rows and shaped_as == FULL else (y, []) for y, shaped_as in pairs
+        ]
+        shaped_as = [i for i, want in enumerate(wanted) if want]
         seeds = [(root, var(i)) for i, (root, _) in enumerate(roots, self.inputs)]
-        cotangents = _zeros_for_none(pull_back(seeds, [var(i) for i in like]))
+        cotangents = _zeros_for_none(pull_back(seeds, [var(i) for i in shaped_as]))
         for (output, _), (_, guards) in zip(pairs, roots, strict=True):
-            for k in (k for k, i in enumerate(like) if guards and i in output.free):
+            for k in (k for k, i in enumerate(shaped_as) if guards and i in output.free):
                 cotangents[k] = guarded(guards, cotangents[k])
-        return program(self.inputs + len(roots), cotangents, like, self.row_depth)
+        return program(self.inputs + len(roots), cotangents, shaped_as, self.row_depth)
 
     @memoized
     @one_job()
@@ -129,24 +137,24 @@ class Program:
                 for output in self.outputs
             ]
         return program(
-            self.inputs + len(seeds), _zeros_for_none(tangents), self.like, self.row_depth
+            self.inputs + len(seeds), _zeros_for_none(tangents), self.shaped_as, self.row_depth
         )
 
 
 def program(
     inputs: int,
     outputs: Sequence[Node],
-    like: Sequence[int] | None = None,
+    shaped_as: Sequence[int] | None = None,
     row_depth: int = 0,
     handover: Handover | None = None,
     kept: Sequence[Node] = (),
 ) -> Program:
     """The one program with this content."""
-    like = (FULL,) * len(outputs) if like is None else tuple(like)
-    content = inputs, flatten([*outputs, *kept]), like, row_depth
+    shaped_as = (FULL,) * len(outputs) if shaped_as is None else tuple(shaped_as)
+    content = inputs, flatten([*outputs, *kept]), shaped_as, row_depth
     key = digest((*content, handover) if handover else content)
     return _programs.intern(
-        key, lambda: Program(key, inputs, outputs, like, row_depth, handover, kept)
+        key, lambda: Program(key, inputs, outputs, shaped_as, row_depth, handover, kept)
     )
 
 
@@ -158,31 +166,31 @@ def find(key: str) -> Program:
     return _programs[key]
 
 
-class Family:
+class ProgramFamily:
     """The programs of one function, each built when first needed.
 
-    A variant is plain data, such as the names of the parameters in a call. So a compiler that
-    records only constants can name a program by (key, variant) before that program exists.
+    A signature is plain data, such as the names of the parameters in a call. So a compiler that
+    records only constants can name a program by (key, signature) before that program exists.
     """
 
     key: str
     program: Callable[[Any], Program]
 
-    def __new__(cls, key: str, build: Callable[[Any], Program]) -> Family:
+    def __new__(cls, key: str, build: Callable[[Any], Program]) -> ProgramFamily:
         """The one family with this key."""
         family = super().__new__(cls)
         family.key, family.program = key, functools.cache(build)
         return _families.intern(key, lambda: family)
 
     @staticmethod
-    def find(key: str) -> Family:
+    def find(key: str) -> ProgramFamily:
         return _families[key]
 
 
 def _peeled(root: Node) -> tuple[Node, list[Node]]:
     """The graph inside its outermost guards, and what those test."""
     guards = []
-    while root.op == "strict":
+    while root.op == "passing_nan":
         guards.append(root.args[0])
         root = root.args[1]
     return root, guards

@@ -20,7 +20,7 @@ def amax(x: Operand) -> Node:
     x = number(x)
     largest, nan = ops.row_max(x), ops.stop_gradient(ops.row_sum(select(x == x, 0, x)))
     at_top = ops.row_sum(select(x == largest, x, 0)) / ops.row_sum(x == largest)
-    return ops.strict(nan, largest + ops.vanish(at_top))
+    return ops.passing_nan(nan, largest + ops.derivative_only(at_top))
 
 
 def statistics(roots: Iterable[Node]) -> list[Node]:
@@ -38,7 +38,7 @@ def once_a_row(roots: Sequence[Node], shared: Collection[int]) -> tuple[list[Nod
     def as_statistic(node: Node) -> Node:
         if node in of_rows or not any(type(i) is int for i in node.free):
             return new[node]
-        value = ops.row_max(new[node]) + ops.vanish(mean(new[node]))
+        value = ops.row_max(new[node]) + ops.derivative_only(mean(new[node]))
         return value > 0 if node.op in CONDITIONS else value
 
     for node in ordered(roots):

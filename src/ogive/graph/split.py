@@ -85,8 +85,10 @@ def split(program: Program, wanted: tuple[bool, ...], options: Options) -> Split
     handover = Handover(tuple(kept.values()), channel_inputs, order, options.bits) if kept else None
     depth = program.row_depth
     return Split(
-        programs.program(program.inputs, program.outputs, program.like, depth, handover, [*kept]),
-        programs.program(vjp.inputs + len(kept), gradients, vjp.like, depth, handover),
+        programs.program(
+            program.inputs, program.outputs, program.shaped_as, depth, handover, [*kept]
+        ),
+        programs.program(vjp.inputs + len(kept), gradients, vjp.shaped_as, depth, handover),
         dropped,
         order,
     )
@@ -102,7 +104,9 @@ def _plain(roots: Sequence[Node]) -> list[Node]:
     precise = {node: node for node in frontier(inlined, _is_precise)}
     return rewrite(
         inlined,
-        lambda node: ZERO if node.op == "vanish" else node.args[0] if node.op == "stop" else node,
+        lambda node: (
+            ZERO if node.op == "derivative_only" else node.args[0] if node.op == "stop" else node
+        ),
         replace=precise,
     )
 
@@ -126,7 +130,7 @@ def _read_as_numbers(roots: Sequence[Node]) -> set[int]:
     """The variables that count for more than the outcome of a test, that for NaN included."""
 
     def operands(node: Node) -> Sequence[Node]:
-        return () if node.op in CONDITIONS else node.args[node.op == "strict" :]
+        return () if node.op in CONDITIONS else node.args[node.op == "passing_nan" :]
 
     return {node.payload for node in ordered(roots, children=operands) if node.op == "var"}
 
@@ -140,7 +144,7 @@ def _pieces(
     """
 
     def spelled(node: Node) -> Node:
-        if node.op == "strict" and node.args[0].free & tested:
+        if node.op == "passing_nan" and node.args[0].free & tested:
             return select(node.args[0] == node.args[0], node.args[1], NAN)
         return node
 
@@ -148,7 +152,7 @@ def _pieces(
         return frontier(graphs, lambda node: node.op in CONDITIONS and bool(node.free & tested))
 
     def folded(node: Node) -> Node:
-        passes_nan = node.op in ARITHMETIC or node.op == "strict"
+        passes_nan = node.op in ARITHMETIC or node.op == "passing_nan"
         return NAN if passes_nan and any(arg is NAN for arg in node.args) else node
 
     def number(graphs: Sequence[Node]) -> Node:
@@ -196,4 +200,4 @@ def on_arrays(backward: Program, given: tuple[bool, ...]) -> Program:
         return ZERO if node.op == "mul" and node.args[0] is ZERO and missing else node
 
     outputs = rewrite(backward.outputs, rule, replace)
-    return programs.program(len(left), outputs, backward.like, backward.row_depth)
+    return programs.program(len(left), outputs, backward.shaped_as, backward.row_depth)

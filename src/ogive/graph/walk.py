@@ -11,6 +11,7 @@ from ogive.graph.node import REDUCTIONS, Node, make, var
 
 T = TypeVar("T")
 Listing = tuple[tuple[tuple[str, Any, tuple[int, ...]], ...], tuple[int, ...]]
+_RENAMED = {"strict": "passing_nan", "vanish": "derivative_only"}  # since format 1
 
 
 def ordered(
@@ -148,7 +149,7 @@ def flatten(roots: Sequence[Node]) -> Listing:
 def unflatten(listing: Listing) -> list[Node]:
     nodes: list[Node] = []
     for op, payload, args in listing[0]:
-        nodes.append(make(op, *(nodes[i] for i in args), payload=payload))
+        nodes.append(make(_RENAMED.get(op, op), *(nodes[i] for i in args), payload=payload))
     return [nodes[i] for i in listing[1]]
 
 

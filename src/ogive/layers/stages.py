@@ -5,22 +5,22 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ogive.formulas import Formula, per_formula
-from ogive.formulas.parameters import Variant
+from ogive.formulas.parameters import Signature
 from ogive.graph.node import var
-from ogive.graph.program import Family, program
+from ogive.graph.program import ProgramFamily, program
 from ogive.graph.walk import frontier, rewrite
 from ogive.lowering.passes import variables
 
 
 class Stages(NamedTuple):
-    per_channel: Family  # of the parameters, such as moments. Its variant is None.
+    per_channel: ProgramFamily  # of the parameters, such as moments. Its signature is None.
     passed_on: tuple[int, ...]  # the parameters that the main stage reads too
-    main: Family  # of x, those parameters and the first stage's results; with True, its vjp
+    main: ProgramFamily  # of x, those parameters and the first stage's results; with True, its vjp
 
 
 @per_formula
-def stages(f: Formula[...], variant: Variant) -> Stages:
-    whole = f._family.program(variant)
+def stages(f: Formula[...], signature: Signature) -> Stages:
+    whole = f._family.program(signature)
     precise = frontier(whole.outputs, lambda node: node.op == "precise")
     shifted = {var(i): var(i - 1) for i in range(1, whole.inputs)}
     first = program(whole.inputs - 1, rewrite(precise, replace=shifted))
@@ -32,9 +32,9 @@ def stages(f: Formula[...], variant: Variant) -> Stages:
         len(order), rewrite(main, replace={var(i): var(j) for j, i in enumerate(order)})
     )
     return Stages(
-        Family(f"stage:{first.key}", lambda _: first),
+        ProgramFamily(f"stage:{first.key}", lambda _: first),
         tuple(i - 1 for i in used[1:]),
-        Family(
+        ProgramFamily(
             f"chain:{second.key}",
             lambda back: second.vjp((True,) * second.inputs) if back else second,
         ),

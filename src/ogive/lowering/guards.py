@@ -30,7 +30,7 @@ class Effort:
 
 
 def spelled_out(roots: Sequence[Node]) -> list[Node]:
-    """The graphs without `strict`."""
+    """The graphs without `passing_nan`."""
     effort = Effort(roots)
     bare: dict[Node, Node] = {}
     pending: dict[Node, Guards] = {}
@@ -40,7 +40,7 @@ def spelled_out(roots: Sequence[Node]) -> list[Node]:
 
     for node in ordered(roots):
         args = node.args
-        if node.op == "strict":
+        if node.op == "passing_nan":
             bare[node] = bare[args[1]]
             pending[node] = _union([pending[args[0]], {bare[args[0]]: None}, pending[args[1]]])
         elif node.op in ARITHMETIC:

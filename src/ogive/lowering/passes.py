@@ -65,7 +65,7 @@ def _without_marks(roots: Sequence[Node]) -> list[Node]:
     def rule(node: Node) -> Node:
         if node.op in ("stop", "precise"):
             return node.args[0]
-        return ZERO if node.op == "vanish" else node
+        return ZERO if node.op == "derivative_only" else node
 
     return guards.spelled_out(rewrite(roots, rule))
 

@@ -115,7 +115,7 @@ def _first_largest(x: Node) -> tuple[Node, Node]:
     """The maximum and its first position, which gets all of the gradient."""
     largest = ops.row_max(x)
     first = ops.row_min(select(x == largest, ops.POSITION, INF))
-    return ops.strict(largest, math.sum(select(first == ops.POSITION, x, 0))), first
+    return ops.passing_nan(largest, math.sum(select(first == ops.POSITION, x, 0))), first
 
 
 def _first_smallest(x: Node) -> tuple[Node, Node]:

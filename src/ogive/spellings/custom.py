@@ -84,7 +84,7 @@ def _is_linear(root: Node, cotangents: Sequence[Node]) -> bool:
                 holds = len(moving) < 2 and any(arg in linear for arg in moving or node.args)
             case "div":
                 holds = node.args[0] in linear and not node.args[1].free & names
-            case "select" | "strict":
+            case "select" | "passing_nan":
                 holds = not node.args[0].free & names and linear.issuperset(node.args[1:])
             case _:
                 holds = is_const(node, 0)

@@ -54,7 +54,7 @@ _RULES: dict[str, Rule] = {
     **ELEMENTWISE,
     **{name: ELEMENTWISE[usual] for name, usual in (_RENAMED | _ON_BOOLEANS).items()},
     **dict.fromkeys(_SAME_ENTRIES, lambda x: x),
-    "abs": lambda x: select(x == 0, ops.vanish(x), abs(x)),  # the slope at 0 is 1
+    "abs": lambda x: select(x == 0, ops.derivative_only(x), abs(x)),  # the slope at 0 is 1
     "max": _extreme(operations.maximum, -math.inf),
     "min": _extreme(operations.minimum, math.inf),
     "clamp": lambda low, x, high: ops.guarded([low, high], ops.clip(x, low, high)),
@@ -160,7 +160,7 @@ class JaxProbe(Probe):
         if name == "round":
             return _round(nodes[0], params["rounding_method"])
         if name == "ogive":  # a formula that was called under a jit or a custom derivative
-            if set(params["program"].like) != {FULL}:
+            if set(params["program"].shaped_as) != {FULL}:
                 refuse("it takes a statistic with ogive under jit. Leave the jit out")
             return substitute_all(params["program"].outputs, list(map(number, nodes)))
         return _RULES[name](*nodes)

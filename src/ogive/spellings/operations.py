@@ -48,8 +48,8 @@ def minimum(a: Node, b: Node) -> Node:
 def clamp(x: Node, min: Node | None = None, max: Node | None = None) -> Node:
     """The slope in x is 1 at both corners."""
     if min is not None:
-        x = ops.strict(min, select(x < min, min, x))
-    return x if max is None else ops.strict(max, select(x > max, max, x))
+        x = ops.passing_nan(min, select(x < min, min, x))
+    return x if max is None else ops.passing_nan(max, select(x > max, max, x))
 
 
 def root(square: Node) -> Node:
@@ -121,7 +121,7 @@ def _atan2(y: Node, x: Node) -> Node:
 
 
 def _times_log(x: Node, y: Node, logarithm: Node) -> Node:
-    return ops.strict(y, select((x == 0) & ~ops.is_finite(logarithm), 0, x * logarithm))
+    return ops.passing_nan(y, select((x == 0) & ~ops.is_finite(logarithm), 0, x * logarithm))
 
 
 def _half_exp(x: Node) -> Node:
@@ -210,7 +210,7 @@ ELEMENTWISE: dict[str, Rule] = {
     "sign": math.sign,
     "signbit": _is_negative,
     "copysign": lambda a, b: select(_is_negative(b), -abs(a), abs(a)),
-    "heaviside": lambda x, at_zero: ops.strict(x, select(x == 0, at_zero, x > 0)),
+    "heaviside": lambda x, at_zero: ops.passing_nan(x, select(x == 0, at_zero, x > 0)),
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / ops.sqrt(x),

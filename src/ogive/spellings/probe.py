@@ -90,7 +90,7 @@ class Probe(abc.ABC):
             return value
         node, shape = self._aligned(value)
         # A statistic that was expanded along its row has to stay so.
-        return ops.strict(x, node) if shape == self.shape and _is_statistic(node) else node
+        return ops.passing_nan(x, node) if shape == self.shape and _is_statistic(node) else node
 
     def finished(self, result: Any) -> Any:
         """A `result`, with our own functions in place of the library's that it still has."""

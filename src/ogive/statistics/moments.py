@@ -10,13 +10,13 @@ from typing import Any
 from ogive import frameworks
 from ogive.catalogue import get_formula
 from ogive.formulas import Formula, Real, parameters, per_formula
-from ogive.formulas.parameters import Symbols, Variant
+from ogive.formulas.parameters import Signature, Symbols
 from ogive.graph import kinks, ops
 from ogive.graph.expectation import mean_and_variance, value_alone
 from ogive.graph.features import may_diverge
 from ogive.graph.node import NAN, Node, const, number, select, var
 from ogive.graph.pieces import Pieces, U, fill
-from ogive.graph.program import Family, Program, program
+from ogive.graph.program import Program, ProgramFamily, program
 from ogive.statistics.closed_forms import CLOSED_FORMS, root
 
 Summary = Callable[[Node, Node], Sequence[Node]]
@@ -64,11 +64,11 @@ def statistics(
 ) -> Sequence[Real]:
     """`summary(mean, std)`, computed in float64 and rounded once."""
     require_defined(f, params)
-    variant, values = parameters.flatten(f.defaults, params)
+    signature, values = parameters.flatten(f.defaults, params)
     # A program's first input takes the arrays' dtype, which may be too narrow for the bias.
     lead = [0.0] if isinstance(bias, int | float) else []
     values = [*lead, bias, scale, *values]
-    results = frameworks.call(_family(f, summary), (len(lead), variant), values)
+    results = frameworks.call(_family(f, summary), (len(lead), signature), values)
     if any(_is_concrete(each) and _any(each != each) for each in results) and _all_finite(values):
         raise ValueError(
             f"{f.name} has no moments for some of these arguments, or none that can be made sure "
@@ -86,7 +86,9 @@ def moment_graphs(f: Formula[...], bias: Node, scale: Node, params: Symbols) -> 
         std = root(variance)
     missing = _undefined(f, params)
     mean, std = select(missing, NAN, mean), select(missing, NAN, select(scale == 0, 0, std))
-    return ops.strict(bias, ops.strict(scale, mean)), ops.strict(bias, ops.strict(scale, std))
+    return ops.passing_nan(bias, ops.passing_nan(scale, mean)), ops.passing_nan(
+        bias, ops.passing_nan(scale, std)
+    )
 
 
 def require_defined(f: Formula[...], params: Mapping[str, Any]) -> None:
@@ -94,9 +96,9 @@ def require_defined(f: Formula[...], params: Mapping[str, Any]) -> None:
     family = _undefined_family(f)
     if family is None:
         return
-    variant, values = parameters.flatten(f.defaults, params)
+    signature, values = parameters.flatten(f.defaults, params)
     if all(map(_is_concrete, values)) and _any(
-        frameworks.call(family, variant, [0.0, *values])[0] > 0
+        frameworks.call(family, signature, [0.0, *values])[0] > 0
     ):
         given = f" with these values of {', '.join(params)}" if params else ""
         raise ValueError(
@@ -127,25 +129,25 @@ def _undefined(f: Formula[...], params: Symbols) -> Node:
 
 
 @per_formula
-def _family(f: Formula[...], summary: Summary) -> Family:
-    def build(variant: tuple[int, Variant]) -> Program:
-        first = variant[0]
-        symbols, count = parameters.symbols(f.name, f.defaults, variant[1], first=first + 2)
+def _family(f: Formula[...], summary: Summary) -> ProgramFamily:
+    def build(signature: tuple[int, Signature]) -> Program:
+        first = signature[0]
+        symbols, count = parameters.symbols(f.name, f.defaults, signature[1], first=first + 2)
         results = summary(*moment_graphs(f, var(first), var(first + 1), symbols))
         return program(count, [*map(ops.precise, results)])
 
-    return Family(f"{summary.__name__}:{f.key}", build)
+    return ProgramFamily(f"{summary.__name__}:{f.key}", build)
 
 
 @per_formula
-def _undefined_family(f: Formula[...]) -> Family | None:
+def _undefined_family(f: Formula[...]) -> ProgramFamily | None:
     """Programs that give 1 where f is undefined somewhere, or None if it never is."""
 
-    def build(variant: Variant) -> Program:
-        symbols, count = parameters.symbols(f.name, f.defaults, variant, first=1)
+    def build(signature: Signature) -> Program:
+        symbols, count = parameters.symbols(f.name, f.defaults, signature, first=1)
         return program(count, [ops.precise(number(_undefined(f, symbols)))])
 
-    family = Family(f"undefined:{f.key}", build)
+    family = ProgramFamily(f"undefined:{f.key}", build)
     (answer,) = family.program(parameters.all_of(f.defaults)).outputs
     return None if answer is const(0) else family
 

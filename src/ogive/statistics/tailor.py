@@ -16,7 +16,7 @@ from ogive.catalogue import get_formula
 from ogive.formulas import Formula, parameters
 from ogive.graph import ops
 from ogive.graph.node import NAN, select, var
-from ogive.graph.program import Family, Program, program
+from ogive.graph.program import Program, ProgramFamily, program
 from ogive.memo import memoized
 from ogive.statistics.moments import moment_graphs, require_defined
 
@@ -96,8 +96,8 @@ class _Stack:
         self.f, self.depth, self.zeta, self.params = f, depth, zeta, params
 
     def std_and_chi(self, bias: Any, scale: Any) -> Any:
-        variant, values = parameters.flatten(self.f.defaults, self.params)
-        return frameworks.call(_std_and_chi(self.f), variant, [bias, scale, *values])
+        signature, values = parameters.flatten(self.f.defaults, self.params)
+        return frameworks.call(_std_and_chi(self.f), signature, [bias, scale, *values])
 
     def excess(self, bias: Any, scale: Any) -> Any:
         return self.std_and_chi(bias, scale)[1] - self.zeta ** (1 / self.depth)
@@ -140,18 +140,18 @@ class _Stack:
 
 
 @memoized
-def _std_and_chi(f: Formula[...]) -> Family:
+def _std_and_chi(f: Formula[...]) -> ProgramFamily:
     """Programs of bias, scale and f's parameters. χ is NaN where f cannot be normalized."""
 
-    def build(variant: parameters.Variant) -> Program:
+    def build(signature: parameters.Signature) -> Program:
         bias, scale = var(0), var(1)
-        symbols, count = parameters.symbols(f.name, f.defaults, variant, first=2)
+        symbols, count = parameters.symbols(f.name, f.defaults, signature, first=2)
         _, std = moment_graphs(f, bias, scale, symbols)
         slope_mean, slope_std = moment_graphs(f.derivative(), bias, scale, symbols)
         chi = (slope_mean**2 + slope_std**2) * (scale / std) ** 2
         return program(count, [*map(ops.precise, (std, select(std >= _SMALLEST_STD, chi, NAN)))])
 
-    return Family(f"tailor:{f.key}", build)
+    return ProgramFamily(f"tailor:{f.key}", build)
 
 
 def _first_root(function: Any, path: np.ndarray, settings: np.ndarray) -> np.ndarray:

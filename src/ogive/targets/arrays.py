@@ -103,9 +103,9 @@ def evaluate(program: Program, arrays: Sequence[Any], namespace: Namespace) -> l
 
     outputs = []
     wanted = program.output_shapes(full, shapes)
-    for result, shape, like in zip(results, wanted, program.like, strict=True):
-        summed = result if like == FULL else _sum_to(xp, result, shape, like == ROW)
-        outputs.append(namespace.cast(summed, arrays[max(like, 0)].dtype))
+    for result, shape, shaped_as in zip(results, wanted, program.shaped_as, strict=True):
+        summed = result if shaped_as == FULL else _sum_to(xp, result, shape, shaped_as == ROW)
+        outputs.append(namespace.cast(summed, arrays[max(shaped_as, 0)].dtype))
     return outputs
 
 

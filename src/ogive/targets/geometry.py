@@ -111,8 +111,8 @@ def output_layouts(program: Program, inputs: Sequence[Layout], full: Shape) -> l
     order = memory_order(inputs, full)
     shapes = program.output_shapes(full, [layout.shape for layout in inputs])
     return [
-        dense(inputs[max(like, 0)].dtype, shape, order)
-        for like, shape in zip(program.like, shapes, strict=True)
+        dense(inputs[max(shaped_as, 0)].dtype, shape, order)
+        for shaped_as, shape in zip(program.shaped_as, shapes, strict=True)
     ]
 
 

@@ -39,7 +39,7 @@ def run_together(hidden: nn.Module, linear: type[nn.Module], x: Tensor) -> Tenso
 
     fixed, h = dict(spec.fixed), first(x)
     parts = stages(spec.function, (*stored, *fixed))
-    values = [*map(torch.stack, stored.values()), *fixed.values()]
+    values: list[Any] = [*map(torch.stack, stored.values()), *fixed.values()]
     passed = [values[i] for i in parts.passed_on]
     passed = [v if type(v) is Tensor else torch.full_like(values[0], v) for v in passed]
     params = [*passed, *frameworks.call(parts.per_channel, None, values)]

@@ -13,7 +13,7 @@ import numpy as np
 from ogive.frameworks.adapter import Adapter
 from ogive.frameworks.errors import mixed_libraries, unsupported_dtype
 from ogive.frameworks.jax import primitive
-from ogive.graph.program import Family, Program
+from ogive.graph.program import Program, ProgramFamily
 from ogive.memo import recent
 from ogive.targets.geometry import ITEM_SIZES
 
@@ -54,9 +54,11 @@ class JaxAdapter(Adapter):
     def moveaxis(self, array: Any, source: Any, destination: Any) -> Any:
         return jnp.moveaxis(array, source, destination)
 
-    def call(self, family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[jax.Array]:
+    def call(
+        self, family: ProgramFamily, signature: Hashable, values: Sequence[Any]
+    ) -> Sequence[jax.Array]:
         ready = [v if type(v) is float or isinstance(v, jax.Array) else _convert(v) for v in values]
-        return _compiled(family.program(variant))(*ready)
+        return _compiled(family.program(signature))(*ready)
 
     def promote(self, x: jax.Array, other: jax.Array) -> jax.Array:
         dtype = jnp.result_type(x, other)

@@ -33,4 +33,4 @@ def _along_a_path(original: Program, order: int) -> Program:
     # Each input's tangent is the input one order up, so a program grows by `step` inputs.
     inputs = [var(i) for i in (*range(before.inputs), *range(step, before.inputs + step))]
     outputs = [substitute(each, inputs) for each in before.jvp((True,) * before.inputs).outputs]
-    return program(before.inputs + step, outputs, original.like, original.row_depth)
+    return program(before.inputs + step, outputs, original.shaped_as, original.row_depth)

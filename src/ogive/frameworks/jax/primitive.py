@@ -47,8 +47,12 @@ def _output_types(*avals: Any, program: Program) -> list[Any]:
             for v in values
         )
         return [
-            values[like] if like >= 0 else full.sum(-1, keepdims=True) if like == ROW else full
-            for like in program.like
+            values[shaped_as]
+            if shaped_as >= 0
+            else full.sum(-1, keepdims=True)
+            if shaped_as == ROW
+            else full
+            for shaped_as in program.shaped_as
         ]
 
     return [aval.update(weak_type=False) for aval in jax.make_jaxpr(like_outputs)(*avals).out_avals]

@@ -13,26 +13,28 @@ from torch.fx import Proxy
 from ogive.frameworks.adapter import Adapter
 from ogive.frameworks.torch import autograd, export, kernels, routes
 from ogive.frameworks.views import Views
-from ogive.graph.program import Family
+from ogive.graph.program import ProgramFamily
 
 
 class TorchAdapter(Adapter):
     def moveaxis(self, array: Any, source: Any, destination: Any) -> Any:
         return torch.movedim(array, source, destination)
 
-    def call(self, family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[Tensor]:
+    def call(
+        self, family: ProgramFamily, signature: Hashable, values: Sequence[Any]
+    ) -> Sequence[Tensor]:
         if is_dynamo_compiling():
             import ogive.frameworks.torch.dynamo as dynamo
 
-            return dynamo.in_graph(family.key, variant, *values)
-        return routes.run(family.program(variant), values)
+            return dynamo.in_graph(family.key, signature, *values)
+        return routes.run(family.program(signature), values)
 
     def call_without_reshaping(
-        self, family: Family, variant: Hashable, values: Sequence[Any], views: Views
+        self, family: ProgramFamily, signature: Hashable, values: Sequence[Any], views: Views
     ) -> Sequence[Tensor] | None:
         if is_dynamo_compiling():
             return None
-        return routes.run_on_views(family.program(variant), values, views)
+        return routes.run_on_views(family.program(signature), values, views)
 
     def asarray(self, value: Any) -> Tensor:
         if isinstance(value, Proxy):

@@ -157,7 +157,7 @@ def _recorded_backward(
         return (None,) * (2 + len(wanted))
     saved = saved or _saved(ctx)[2]
     values = kept.as_tensors(saved[: len(wanted)], saved[-1])
-    given, values, views = _given(values, cotangents[: len(program.like)], views)
+    given, values, views = _given(values, cotangents[: len(program.shaped_as)], views)
     inputs = list(inward(values, views, torch.movedim) if views else values)
     if split is not None and split.order:
         inputs.append(kept.unpacked(saved[-2], inputs, kept.order_of(saved[-1], split.order)))

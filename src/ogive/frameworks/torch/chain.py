@@ -15,13 +15,15 @@ from torch.compiler import is_dynamo_compiling
 
 from ogive import frameworks
 from ogive.frameworks.torch import autograd, kernels
-from ogive.graph.program import Family, Program
+from ogive.graph.program import Program, ProgramFamily, Shape
 from ogive.memo import memoized
 from ogive.targets import geometry
 from ogive.targets.cpu.call import Call
 
 
-def chain(family: Family, first: Tensor, weights: Tensor, params: Sequence[Tensor]) -> Tensor:
+def chain(
+    family: ProgramFamily, first: Tensor, weights: Tensor, params: Sequence[Tensor]
+) -> Tensor:
     """The last of y = f(h, *params[l]), where h is `first` and then y @ weights[l − 1].T.
 
     `first` is (batch, width), `weights` (layers − 1, width, width), and each of `params` (layers,
@@ -33,7 +35,9 @@ def chain(family: Family, first: Tensor, weights: Tensor, params: Sequence[Tenso
 
 class _Chain(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, family: Family, first: Tensor, weights: Tensor, *given: Tensor) -> Any:
+    def forward(
+        ctx: Any, family: ProgramFamily, first: Tensor, weights: Tensor, *given: Tensor
+    ) -> Any:
         params = [each.contiguous() for each in given]
         layers, (batch, width) = len(weights) + 1, first.shape
         is_kept = any(ctx.needs_input_grad)
@@ -43,7 +47,7 @@ class _Chain(torch.autograd.Function):
         y = torch.empty_like(rows[0])
         run, team = _call(family.program(False), y, len(params), 0).run, kernels.team()
         columns = [[h.data_ptr() for h in rows], *map(_addresses, params), [y.data_ptr()] * layers]
-        steps = zip(*columns, strict=True)
+        steps = map(list, zip(*columns, strict=True))
         run(next(steps), team)
         for addresses, weight, h in zip(steps, weights.mT.unbind(), rows[1:], strict=True):
             torch.mm(y, weight, out=h)
@@ -62,7 +66,7 @@ class _Chain(torch.autograd.Function):
         slopes, sums = torch.empty_like(inputs), [torch.empty_like(each) for each in params]
         run, team = _call(ctx.family.program(True), cotangent, len(params), 1).run, kernels.team()
         reads = [*map(_addresses, (inputs, *params)), [cotangent.data_ptr()] * len(inputs)]
-        steps = list(zip(*reads, *map(_addresses, (slopes, *sums)), strict=True))
+        steps = [*map(list, zip(*reads, *map(_addresses, (slopes, *sums)), strict=True))]
         layers = zip(steps[1:], slopes[1:].unbind(), weights.unbind(), strict=True)
         for addresses, slope, weight in reversed(list(layers)):
             run(addresses, team)
@@ -83,7 +87,7 @@ def _is_plain(cotangent: Tensor) -> bool:
 
 
 def _recorded_backward(
-    family: Family, cotangent: Tensor, h: Tensor, weights: Tensor, params: Sequence[Tensor]
+    family: ProgramFamily, cotangent: Tensor, h: Tensor, weights: Tensor, params: Sequence[Tensor]
 ) -> list[Tensor]:
     """The same gradients from operations that torch can see, beginning with the forward pass."""
     arguments = list(zip(*[each.unbind() for each in params], strict=True))
@@ -100,7 +104,7 @@ def _recorded_backward(
         if layer:
             to_weights.append(slope.T @ outputs[layer - 1])
             cotangent = slope @ matrices[layer - 1]
-    return [slope, *[torch.stack(each[::-1]) for each in (to_weights, *zip(*sums, strict=True))]]
+    return [slope, *[torch.stack([*each][::-1]) for each in (to_weights, *zip(*sums, strict=True))]]
 
 
 def _addresses(array: Tensor) -> range:
@@ -109,11 +113,11 @@ def _addresses(array: Tensor) -> range:
     return range(start, start + len(array) * step, step)
 
 
-def _call(program: Program, like: Tensor, params: int, cotangents: int) -> Call:
-    return _planned(program, kernels.DTYPES[like.dtype], tuple(like.shape), params, cotangents)
+def _call(program: Program, array: Tensor, params: int, cotangents: int) -> Call:
+    return _planned(program, kernels.DTYPES[array.dtype], tuple(array.shape), params, cotangents)
 
 
 @memoized
-def _planned(program: Program, dtype: str, shape: tuple[int, int], params: int, more: int) -> Call:
+def _planned(program: Program, dtype: str, shape: Shape, params: int, more: int) -> Call:
     whole, row = geometry.dense(dtype, shape, (0, 1)), geometry.dense(dtype, shape[1:], (0,))
     return Call(program, [whole, *[row] * params, *[whole] * more])

@@ -16,17 +16,19 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from ogive.frameworks import numpy as numpy_adapter
 from ogive.frameworks.torch import autograd, conversions, operator, routes
-from ogive.graph.program import Family
+from ogive.graph.program import ProgramFamily
 
 _NUMBERS = (int, float)
-_in_graphs: dict[str, Family] = {}  # a graph holds only the key, and we cannot tell when it is gone
+_in_graphs: dict[
+    str, ProgramFamily
+] = {}  # a graph holds only the key, and we cannot tell when it is gone
 
 
 @torch.compiler.allow_in_graph
-def in_graph(key: str, variant: Hashable, *values: Any) -> Sequence[Tensor]:
+def in_graph(key: str, signature: Hashable, *values: Any) -> Sequence[Tensor]:
     """`run`, as one node of Dynamo's graph. Tracing further down sees our derivative rules."""
-    family = _in_graphs.setdefault(key, Family.find(key))
-    program = family.program(variant)
+    family = _in_graphs.setdefault(key, ProgramFamily.find(key))
+    program = family.program(signature)
     if autograd.is_eager() and any(map(_has_tangent, values)):
         # A graph that runs as it is enters forward mode without telling Python.
         inputs, _ = conversions.convert(values)
@@ -70,20 +72,24 @@ def _store(function: Callable[..., Any], *arguments: Any) -> str:
 
 
 @torch.compiler.assume_constant_result
-def _on_numbers(key: str, variant: Hashable, *values: float) -> str:
+def _on_numbers(key: str, signature: Hashable, *values: float) -> str:
     """As text, which Dynamo takes for a constant, while it would try to guard a tuple."""
-    return " ".join(map(repr, numpy_adapter.ADAPTER.call(Family.find(key), variant, values)))
+    return " ".join(
+        map(repr, numpy_adapter.ADAPTER.call(ProgramFamily.find(key), signature, values))
+    )
 
 
 class TracedNumPyAdapter(numpy_adapter.NumPyAdapter):
     def asarray(self, value: Any) -> Any:
         return np.asarray(value)
 
-    def call(self, family: Family, variant: Hashable, values: Sequence[Any]) -> Sequence[Any]:
+    def call(
+        self, family: ProgramFamily, signature: Hashable, values: Sequence[Any]
+    ) -> Sequence[Any]:
         if not any(isinstance(value, np.ndarray) for value in values):
-            return [float(y) for y in _on_numbers(family.key, variant, *_fixed(values)).split()]
+            return [float(y) for y in _on_numbers(family.key, signature, *_fixed(values)).split()]
         tensors = [torch.from_numpy(v) if isinstance(v, np.ndarray) else v for v in values]
-        return [result.numpy() for result in in_graph(family.key, variant, *tensors)]
+        return [result.numpy() for result in in_graph(family.key, signature, *tensors)]
 
     def is_concrete(self, value: Any) -> bool:
         return isinstance(value, _NUMBERS) and has_static_value(value)

@@ -56,7 +56,7 @@ def apply(original: Program, values: Sequence[Any]) -> Sequence[Tensor]:
     if not (is_onnx and is_double):
         numbers = {var(i): value for i, value in enumerate(values) if type(value) is float}
         outputs = standard.marked(opened(original.outputs), numbers)
-        original = program(original.inputs, outputs, original.like)
+        original = program(original.inputs, outputs, original.shaped_as)
         if results := _as_torch_would(outputs, values):
             return results
     if is_onnx:
@@ -87,7 +87,7 @@ def _moving(values: Sequence[Any]) -> tuple[int, ...]:
 @memoized
 def _differentiable(original: Program, moving: tuple[int, ...]) -> Program:
     outputs = opened(original.outputs, _is_plain)
-    return rewritten(program(original.inputs, outputs, original.like), moving)
+    return rewritten(program(original.inputs, outputs, original.shaped_as), moving)
 
 
 def _is_plain(definition: Definition) -> bool:

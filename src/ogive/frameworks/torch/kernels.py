@@ -78,7 +78,9 @@ def _launch(program: Program, views: Views, *signature: Any) -> Launch | None:
         if not (launch := _plan(program, inputs + arrays, device)):
             return None
         if views:
-            own = [views[k if i < 0 else i] for k, i in enumerate(program.like, program.inputs)]
+            own = [
+                views[k if i < 0 else i] for k, i in enumerate(program.shaped_as, program.inputs)
+            ]
             pairs = zip(launch.outputs, own, strict=False)
             outputs = [outward(y, view, Layout.moveaxis) for y, view in pairs]
             launch.allocate_as([*outputs, *launch.outputs[len(own) :]])

@@ -132,12 +132,14 @@ def _allocate(program: Program, values: Sequence[Any]) -> list[Tensor]:
     full = broadcast(*shapes)
     order = _memory_order(values, full)
     outputs = []
-    for like, shape in zip(program.like, program.output_shapes(full, shapes), strict=True):
+    for shaped_as, shape in zip(
+        program.shaped_as, program.output_shapes(full, shapes), strict=True
+    ):
         missing = len(full) - len(shape)
         strides, step = [0] * len(shape), 1
         for axis in (axis - missing for axis in reversed(order) if axis >= missing):
             strides[axis], step = step, step * torch.sym_max(shape[axis], 1)
-        outputs.append(values[max(like, 0)].new_empty_strided(shape, strides))
+        outputs.append(values[max(shaped_as, 0)].new_empty_strided(shape, strides))
     if program.handover and program.kept:
         per_channel = broadcast(*(shapes[i] for i in program.handover.channel_inputs))
         length = handover.starts(program.handover, full, per_channel)[-1]

@@ -94,6 +94,6 @@ def is_better_inline(program: Program, values: Sequence[Any]) -> bool:
     if all(tensor.ndim == 0 for tensor in tensors):  # as in a kernel's template: flex attention
         return "expect" not in program.operations
     # Given a backward pass, the compiler would save its masks, which is several times as slow.
-    if not program.is_cheap or max(program.like) >= 0:
+    if not program.is_cheap or max(program.shaped_as) >= 0:
         return False
     return all(type(size := tensor.numel()) is int and size < _LARGEST_INLINE for tensor in tensors)

@@ -118,9 +118,9 @@ def is_row_function(original: Program, name: str) -> bool:
 
     if not original.has_rows or original.inputs > (1 if name == "maxout" else 2):
         return False
-    variant, depth = ("where",)[: original.inputs - 1], original.row_depth
+    signature, depth = ("where",)[: original.inputs - 1], original.row_depth
     choices = [(), (1,)][: original.inputs]  # a mask may have one value along the row
-    return any(original is get(name)._along.program((variant, depth, each)) for each in choices)
+    return any(original is get(name)._along.program((signature, depth, each)) for each in choices)
 
 
 def on_views(
@@ -135,7 +135,7 @@ def on_views(
         return None
     if len(values) == 1 and view == View(depth=view.depth):
         return along_axis(original, values, x.ndim - 1 - view.depth)
-    if original.like != (ROW,) or len(view.inner) != 2 or view.depth != view.after + 1:
+    if original.shaped_as != (ROW,) or len(view.inner) != 2 or view.depth != view.after + 1:
         return None
     # A packed gated unit reads entries 0 and 1 of each row, and writes to the first.
     entries = [ops.row_sum(select(j == ops.POSITION, var(0), 0)) for j in range(2)]
@@ -171,7 +171,7 @@ def _patterns() -> list[_Pattern]:
 
 def _match(pattern: _Pattern, node: Node, numbers: Mapping[Node, float]) -> Node | None:
     bound = _bindings(pattern.graph, node)
-    if bound is None or (node.op == "strict" and node.args[0] is not bound[var(0)]):
+    if bound is None or (node.op == "passing_nan" and node.args[0] is not bound[var(0)]):
         return None
     x, *params = (bound.get(argument, argument) for argument in pattern.arguments)
     known = [p.payload if p.op == "const" else numbers.get(p) for p in params]
@@ -194,8 +194,10 @@ def _bindings(pattern: Node, root: Node) -> dict[Node, Node] | None:
         if want.op == "var":
             if bound.setdefault(want, node) is not node:
                 return None
-        elif "strict" in (want.op, node.op):
-            want, node = (each.args[1] if each.op == "strict" else each for each in (want, node))
+        elif "passing_nan" in (want.op, node.op):
+            want, node = (
+                each.args[1] if each.op == "passing_nan" else each for each in (want, node)
+            )
             pending.append((want, node))
         elif want.op != node.op or repr(want.payload) != repr(node.payload):
             return None

@@ -42,7 +42,10 @@ def folded(original: Program, values: Sequence[Any], *, weights: bool) -> tuple[
         constants = [factor * factor.new_tensor(np.asarray(each).tolist()) for each in results]
         nodes = [var(original.inputs + i) for i in range(len(results))]
     outputs = rewrite(original.outputs, replace=dict(zip(precise, nodes, strict=True)))
-    return program(original.inputs + len(constants), outputs, original.like), [*values, *constants]
+    return program(original.inputs + len(constants), outputs, original.shaped_as), [
+        *values,
+        *constants,
+    ]
 
 
 def _weight(tensor: Tensor) -> np.ndarray | None:

@@ -33,7 +33,7 @@ class Call:
         self._spans = [(i, _span(inputs[i])) for i in self.plan.precise_inputs]
         self.can_remember = (
             self.plan.precise_cost >= _WORTH_REMEMBERING
-            and max(program.like) < 0  # not a backward pass, after which parameters change
+            and max(program.shaped_as) < 0  # not a backward pass, after which parameters change
             and not program.handover
             and self.plan.scratch_bytes <= _LARGEST_ENTRY
             and all(min(layout.strides, default=0) >= 0 for layout in used)
