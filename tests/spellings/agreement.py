@@ -88,4 +88,5 @@ def label(function):
     """A lambda's own line, as a test's name."""
     if getattr(function, "__name__", "") == "<lambda>":
         return inspect.getsource(function).partition(":")[2].strip(" ,\n")[:60]
-    return getattr(function, "__name__", None) or repr(function)[:60]
+    # No repr: it may hold an address, and parallel workers must agree on the names.
+    return getattr(function, "__name__", type(function).__name__)
