@@ -1,6 +1,6 @@
 """Whole training steps, ours beside BatchNorm's: time with fused Adam, and memory.
 
-`python -m benchmarks.steps` prints the tables of docs/speed.md. The memory is what the process
+`python -m benchmarks.steps` prints a table of docs/training.md. The memory is what the process
 holds between the forward and the backward pass, as glibc counts it, so it needs Linux.
 """
 

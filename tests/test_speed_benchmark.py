@@ -45,19 +45,3 @@ def test_a_peer_that_computes_something_else_is_refused(monkeypatch):
     case = next(cases.grid("elementwise", "function", ["silu"], ["0.5M"], device="cpu"))
     with pytest.raises(measure.DisagreementError, match="textbook"):
         measure.measure(case, seconds=0)
-
-
-def test_the_training_study_times_steps_and_their_layers(monkeypatch):
-    from benchmarks.speed import studies, timing
-    from benchmarks.training import step_time
-
-    def once(calls, *_):
-        gradients = [call() for (_, part), call in calls.items() if part == "layers"]
-        assert all(each[0].any() for each in gradients)
-        return {(i, part): (1 + i) / (1 if part == "step" else 10) for i, part in calls}
-
-    monkeypatch.setattr(timing, "interleave", once)
-    monkeypatch.setattr(timing, "settle_threads", lambda: None)
-    monkeypatch.setattr(step_time, "SETTINGS", [("ResNet", "resnet", {}, 2)])
-    (row,) = studies.training(command.parse(["--full"]))
-    assert (row["BatchNorm, ms"], row["speed-up with relu"]) == (1000, 0.5)

@@ -167,23 +167,9 @@ def allocator(options):
         }
 
 
-def training(options):
-    """A whole step of forward, backward and Adam, beside the same network with BatchNorm."""
-    from benchmarks.training.step_time import OUR_ACTIVATIONS, SETTINGS, step_times
-
-    for title, architecture, sizes, batch in SETTINGS if options.full else SETTINGS[1:4:2]:
-        times = step_times(architecture, sizes, batch, seconds=10 if options.full else 1)
-        theirs, *ours = (step for step, _ in times)
-        yield {"network": title, "batch": batch, "BatchNorm, ms": round(theirs, 2)} | {
-            f"speed-up with {f}": round(theirs / each, 2)
-            for f, each in zip(OUR_ACTIVATIONS, ours, strict=True)
-        }
-
-
 STUDIES = {
     "first-call": first_call,
     "scaling": scaling,
     "new-shapes": new_shapes,
     "allocator": allocator,
-    "training": training,
 }
