@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint bench gallery bench-training accuracy
+.PHONY: demo test test-all lint bench gallery bench-training accuracy
 
 demo: .venv/has-demo
 	$(BIN)/python examples/demo.py
 
 test: .venv/has-dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+test-all:
+	$(MAKE) test ARGS=--all
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -31,5 +34,5 @@ accuracy: .venv/has-dev
 .PRECIOUS: .venv/has-%
 .venv/has-%: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install $(TORCH) --editable ".[$*]"
+	$(BIN)/python -m pip install --no-compile $(TORCH) --editable ".[$*]"
 	touch $@

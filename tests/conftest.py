@@ -5,13 +5,22 @@
 
 `@pytest.mark.needs("autodiff")` leaves out the libraries that lack an ability; see libraries.py.
 `@pytest.mark.every_path` adds the targets that plain CPU arrays do not reach.
+`@pytest.mark.sampled(k)` runs one in k of a costly test's cases, and `@pytest.mark.slow` none,
+unless pytest is given `--all`.
 `pytest -k cuda` selects the runs on a GPU, which exist only where there is one.
 """
 
+import collections
+import gc
 import os
 import tempfile
 
 import pytest
+
+os.environ.setdefault(
+    "OMP_WAIT_POLICY", "PASSIVE"
+)  # an idle thread must not spin on another's core
+
 import torch
 
 # Set before JAX is imported. An implicit promotion in our code is then an error.
@@ -22,7 +31,13 @@ if not torch.cuda.is_available():  # Triton reads this when it is imported; see 
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run the slow tests, and every case")
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "sampled(k): without --all, one case in k runs")
+    config.addinivalue_line("markers", "slow: it runs only with --all")
     config.addinivalue_line("markers", "needs(*abilities): what `lib` must be able to do")
     config.addinivalue_line("markers", "every_path: `lib` also goes through the other targets")
     # Workers inherit the variable, so they share one cache. Set it yourself to keep a warm one.
@@ -41,6 +56,20 @@ def pytest_generate_tests(metafunc):
         able = [library for library in (*available(), *more) if needs <= library.abilities]
         assert able, f"no library has all of {needs}"
         metafunc.parametrize("lib", able, ids=[library.name for library in able], indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    counts, kept, left = collections.Counter(), [], []
+    for item in items:
+        (k,) = item.get_closest_marker("sampled", pytest.mark.sampled(1).mark).args
+        block, place = divmod(counts[item.function], k)
+        counts[item.function] += 1
+        # The place moves from block to block, so that libraries and dtypes take turns.
+        is_quick = place == block % k and not item.get_closest_marker("slow")
+        (kept if is_quick or config.getoption("all") else left).append(item)
+    config.hook.pytest_deselected(items=left)
+    items[:] = kept
+    gc.freeze()  # or every collection walks through all of the frameworks' modules
 
 
 @pytest.fixture

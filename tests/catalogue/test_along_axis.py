@@ -42,6 +42,7 @@ def reference(name, dtype):
 @simplex
 @pytest.mark.every_path
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.sampled(7)
 def test_accuracy(lib, name, dtype):
     def first_output(x):
         return og.get(name)(x)[:, 0]
@@ -63,6 +64,7 @@ def test_accuracy(lib, name, dtype):
 
 @simplex
 @pytest.mark.parametrize(("shape", "axis"), [((5, 19, 21), 1), ((2, 3000), -1), ((1, 3), 0)])
+@pytest.mark.sampled(3)
 def test_agrees_with_torch_and_entmax(lib, name, shape, axis):
     x, weight = np.random.default_rng(0).normal(size=(2, *shape))
     tensor = torch.tensor(x, requires_grad=True)
@@ -76,6 +78,7 @@ def test_agrees_with_torch_and_entmax(lib, name, shape, axis):
 
 @simplex
 @pytest.mark.every_path
+@pytest.mark.sampled(3)
 def test_masked_and_infinite_entries_are_left_out(lib, name):
     f, nothing = og.get(name), -INF if name == "log_softmax" else 0
     x = np.array([[0.5, NAN, 0.25, -INF], [0.5, INF, 0.25, -INF], [1, 2, 3, 4], [-INF] * 4])
@@ -140,6 +143,7 @@ def with_ties(shape):
 
 @pytest.mark.every_path
 @pytest.mark.parametrize(("k", "axis"), [(0, -1), (1, -1), (17, -1), (70, -1), (99, -1), (4, 0)])
+@pytest.mark.sampled(3)
 def test_k_sparse_keeps_the_first_of_the_largest(lib, k, axis):
     x = with_ties((23, 70))
     kept = np.argsort(np.argsort(-x, axis, kind="stable"), axis) < k
@@ -209,6 +213,7 @@ def assert_agrees(lib, ours, theirs, x, *others):
     [*((name, (3, -4)) for name in KIN), *(("softmax", axis) for axis in [(1, 2), None, [2], ()])],
     ids=str,
 )
+@pytest.mark.sampled(3)
 def test_rows_span_any_axes(lib, name, axis):
     ours, peer = KIN[name]
     x = np.random.default_rng(0).normal(size=(3, 4, 2, 5))

@@ -69,6 +69,7 @@ def test_numpy_views(f, view):
 
 @every_kind
 @pytest.mark.parametrize("view", TORCH_VIEWS.values(), ids=TORCH_VIEWS)
+@pytest.mark.sampled(3)
 def test_torch_views(f, view):
     x = view(torch.from_numpy(images())).requires_grad_()
     plain = x.detach().clone(memory_format=torch.contiguous_format).requires_grad_()

@@ -1,7 +1,6 @@
 """Values and gradients against the code of the models that the functions come from."""
 
 import importlib
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -25,9 +24,8 @@ X, WEIGHT, BIAS = noise(WIDTH, WIDTH, first=[0.0]), noise(WIDTH), noise(WIDTH).f
 
 
 @pytest.fixture
-def model(monkeypatch):
-    """Imports a model of Transformers, which is slow, and needs no torchvision that would load."""
-    monkeypatch.setitem(sys.modules, "torchvision", None)
+def model():
+    """Imports a model of Transformers, which is slow."""
     return lambda name: importlib.import_module(f"transformers.models.{name}.modeling_{name}")
 
 

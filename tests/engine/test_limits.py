@@ -137,6 +137,7 @@ def doubled(f):
         (lambda: og.activation(repeated(lambda y: y**1.5, 900))(np.ones(2)), "compiles to more"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_a_formula_that_is_too_large_is_refused(attempt, reason):
     with pytest.raises(og.TraceError, match=f"too large.*{reason}"):
         attempt()

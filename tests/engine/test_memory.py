@@ -60,11 +60,13 @@ def test_a_search_holds_a_bounded_number_of_programs():
     assert len(program._programs) <= before + 128
 
 
+@pytest.mark.slow
 def test_xla_lends_a_handler_only_when_no_executable_holds_it(monkeypatch):
     jax = pytest.importorskip("jax")
     from ogive.frameworks.jax import kernels
 
     monkeypatch.setattr(kernels, "_MOST_PERMANENT", 0)
+    monkeypatch.setattr(kernels, "_vacant", [])
     x = jax.numpy.ones(1 << 16, "float32")
     kept = jax.jit(line(8.0625)).lower(x).compile()
     before = len(kernels._handlers)

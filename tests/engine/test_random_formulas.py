@@ -62,6 +62,7 @@ def subject(seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sampled(3)
 def test_values_and_derivatives(seed):
     f, x, a, exact = subject(seed)
     slope = f.derivative()

@@ -45,6 +45,7 @@ def test_training_remembers_nothing():
 
 
 @pytest.mark.parametrize("wanted", [(0,), (1,), (0, 2), (0, 1, 2)])
+@pytest.mark.sampled(3)
 def test_the_backward_pass_takes_over_the_moments_of_its_forward_pass(wanted):
     torch.manual_seed(0)
     values = [torch.randn(5, 64), torch.randn(64), torch.rand(64) + 0.5]

@@ -11,6 +11,7 @@ from tests.libraries import TorchOperations
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sampled(3)
 def test_random_broadcasts_strides_and_dtypes(seed):
     case = random_case(np.random.default_rng(seed))
     assert_norm_agrees(*case, used=[(0, 1), (0,), (0, 1), (1,)][seed % 4])
@@ -57,6 +58,7 @@ def test_sums_are_the_same_bits_on_any_number_of_threads(shape, axis, threads):
 
 
 @pytest.mark.parametrize(("name", "length"), [("softmax", 2), ("softmax", 20), ("sparsemax", 20)])
+@pytest.mark.sampled(3)
 def test_one_row_under_a_batch_of_masks(name, length):
     rng = np.random.default_rng(0)
     x, weight = rng.normal(size=(2, length)).astype(np.float32)

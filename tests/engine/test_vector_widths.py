@@ -8,6 +8,7 @@ import pytest
 
 
 @pytest.mark.parametrize("bits", [256, 128])
+@pytest.mark.sampled(2)
 def test_kernels_with_narrower_vectors(bits):
     script = Path(__file__).with_name("narrow_vectors.py")
     result = subprocess.run([sys.executable, script, str(bits)], capture_output=True, text=True)

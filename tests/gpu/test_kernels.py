@@ -25,6 +25,7 @@ from tests.engine.row_programs import assert_norm_agrees
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", WITHOUT_LISTS)
+@pytest.mark.sampled(7)
 def test_accuracy(gpu, name, dtype):
     points = contract.inputs(dtype, 120)
     exact, f = contract.exact(DEFINITIONS[name], points), formula(name)
@@ -68,6 +69,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.sampled(3)
 def test_layouts_and_parameter_gradients(gpu, layout):
     torch.manual_seed(0)
     shape, alpha, beta, view = LAYOUTS[layout]
@@ -95,6 +97,7 @@ def test_dtypes_with_float32_parameters_and_numbers(gpu, dtype):
 
 
 @pytest.mark.parametrize("name", ["relu", "selu", "gelu", "hard_swish"])
+@pytest.mark.sampled(3)
 def test_normalized(gpu, name):
     torch.manual_seed(0)
     f = getattr(functional, name.replace("_", ""))

@@ -92,6 +92,7 @@ def test_kernels_run_without_a_usable_home(home, tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 
+@pytest.mark.slow
 def test_jax_runs_our_kernels_from_its_persistent_compilation_cache(tmp_path):
     code = """if True:
         import jax, ogive as og

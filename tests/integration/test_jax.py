@@ -50,6 +50,7 @@ def test_per_sample_gradients_and_a_batch_of_parameters():
 
 
 @pytest.mark.parametrize("name", ["own", "softmax", "quadrature"])
+@pytest.mark.sampled(3)
 def test_second_derivatives_in_every_order_of_modes(name):
     with jax.enable_x64():
         x, p = arrays(1, np.float64)
@@ -86,6 +87,7 @@ def test_scan_and_remat():
     assert_close(got["a"], got["b"])
 
 
+@pytest.mark.slow
 def test_export_for_any_batch_size_and_platform_with_gradients():
     x, p = arrays()
     shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 6"), x.dtype)

@@ -143,6 +143,7 @@ if not os.environ.get("OGIVE_ALL_PAIRS"):  # they take two minutes to compile
 
 
 @pytest.mark.parametrize("outer", TRANSFORMATIONS)
+@pytest.mark.sampled(3)
 def test_every_pair_can_be_traced(outer):
     ours, theirs = kinds()["elementwise"]
     for names in itertools.product([outer], TRANSFORMATIONS):
@@ -151,6 +152,7 @@ def test_every_pair_can_be_traced(outer):
 
 
 @pytest.mark.parametrize(("names", "kind"), PAIRS, ids=str)
+@pytest.mark.sampled(3)
 def test_a_pair_gives_what_the_built_in_gives(names, kind):
     ours, theirs = (under(names, f) for f in kinds()[kind])
     if not works(lambda: theirs(X)):
@@ -159,6 +161,7 @@ def test_a_pair_gives_what_the_built_in_gives(names, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled(3)
 def test_taylor_mode(kind):
     assert_close(*(under(["jet"], f)(X) for f in kinds()[kind]), 2e-4)
 

@@ -1,8 +1,11 @@
 """Keras chooses its backend when it is imported, so the checks are in a script."""
 
+import pytest
+
 from tests.integration.processes import script
 
 
+@pytest.mark.slow
 def test_a_model_is_saved_and_loaded_on_each_backend_and_between_them(tmp_path):
     settings = {"KERAS_HOME": tmp_path, "JAX_NUMPY_RANK_PROMOTION": "allow"}
     settings["JAX_NUMPY_DTYPE_PROMOTION"] = "standard"

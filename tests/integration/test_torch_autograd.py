@@ -19,6 +19,7 @@ kinds = pytest.mark.parametrize("f", KINDS.values(), ids=KINDS)
 
 
 @every
+@pytest.mark.sampled(3)
 def test_per_sample_gradients(f):
     x, p = tensors()
     batch = torch.stack([x, x.flip(0) / 2]).detach()
@@ -36,6 +37,7 @@ def test_vmap_over_a_parameter_and_over_an_inner_axis(f):
 
 
 @every
+@pytest.mark.sampled(3)
 def test_forward_mode_is_the_transpose_of_reverse_mode(f):
     x, p = tensors()
     tangents = x.detach().cos(), p.detach().sin()
@@ -45,6 +47,7 @@ def test_forward_mode_is_the_transpose_of_reverse_mode(f):
 
 
 @pytest.mark.parametrize("name", ["own", "softmax", "quadrature"])
+@pytest.mark.sampled(3)
 def test_second_derivatives_in_every_order_of_modes(name):
     x, p = (t.detach() for t in tensors(1, torch.float64))
 

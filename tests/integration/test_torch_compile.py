@@ -27,6 +27,7 @@ def counter():
     return CompileCounterWithBackend("aot_eager")
 
 
+@pytest.mark.slow
 def test_every_kind_compiles_once_for_all_batch_sizes(counter):
     f = together(SUBJECTS)
     compiled = torch.compile(f, fullgraph=True, dynamic=True, backend=counter)
@@ -47,6 +48,7 @@ def test_inductor_trains_a_network_on_a_transposed_batch():
     assert_close(train(torch.compile(model, fullgraph=True)), train(model))
 
 
+@pytest.mark.slow
 def test_inductor_generates_code_around_and_for_our_functions():
     def f(x, p):
         return {"y": og.relu6(2 * og.gelu(x.sin())) * spike(p.sum()) + og.prelu(x, alpha=p)}

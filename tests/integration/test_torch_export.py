@@ -45,6 +45,7 @@ def assert_standard(exported):
 
 
 @pytest.mark.parametrize("f", SUBJECTS.values(), ids=SUBJECTS)
+@pytest.mark.sampled(7)
 def test_export_keeps_two_derivatives_in_standard_operators(f):
     example = tuple(t.detach() for t in tensors())
     with torch.no_grad():
@@ -78,6 +79,7 @@ def test_export_at_the_edges():
 
 
 @pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.sampled(2)
 def test_an_exported_network_trains_at_any_batch_size(strict):
     model = network()[2:4] if strict else network()
     example, x = (torch.randn(rows, model[0].in_features) for rows in (4, 7))
@@ -245,6 +247,7 @@ def test_onnx_gets_standard_operators_along_an_axis_and_inside_a_formula():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("options", [{"optimize": False}, {"dynamo": False}], ids=["new", "old"])
+@pytest.mark.sampled(2)
 def test_a_float32_model_holds_no_float64(options, tmp_path):
     torch.manual_seed(0)
     model = SideBySide([ogt.BiasSELUNorm(512), ogt.Normalized("gaussian", 512, scale_init=20.0)])
@@ -270,6 +273,7 @@ def test_onnx_gives_nan_for_weights_that_the_moments_were_not_computed_from():
     assert program(x)[0].isnan().all()
 
 
+@pytest.mark.slow
 def test_onnx_of_functions():
     subjects = {name: f for name, f in SUBJECTS.items() if name not in SLOW_TO_CONVERT}
     run = in_onnxruntime(Module(together(subjects)), tuple(t.detach() for t in tensors()))
@@ -279,6 +283,7 @@ def test_onnx_of_functions():
         assert_close(torch.from_numpy(got), f(x, p), msg=lambda text, name=name: f"{name}: {text}")
 
 
+@pytest.mark.slow
 def test_onnx_of_a_network():
     model = network()
     run = in_onnxruntime(model, (tensors()[0].detach(),), dynamic_shapes=[BATCH])
@@ -287,6 +292,7 @@ def test_onnx_of_a_network():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.sampled(2)
 def test_onnx_is_right_in_the_tails(dtype):
     # Standard operators have the runtime's accuracy, and are used only below float64.
     functions = [og.sinc, og.squareplus, og.isru]

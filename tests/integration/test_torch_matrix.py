@@ -169,6 +169,7 @@ def graph_of(tracer, f):
 
 
 @pytest.mark.parametrize(("outer", "inner"), PAIRS)
+@pytest.mark.sampled(7)
 def test_a_transform_of_a_transform(outer, inner):
     def build(f):
         return transformed(outer, transformed(inner, f))
@@ -180,6 +181,7 @@ def test_a_transform_of_a_transform(outer, inner):
 
 
 @pytest.mark.parametrize(("transform", "tracer"), INSIDE)
+@pytest.mark.sampled(3)
 def test_a_transform_of_a_graph(transform, tracer):
     if (transform, tracer) in {("vmap", "make_fx_symbolic"), ("batched_backward", "aot_autograd")}:
         pytest.skip("torch cannot batch the reshape of a packed gated unit in such a graph")
@@ -187,6 +189,7 @@ def test_a_transform_of_a_graph(transform, tracer):
 
 
 @pytest.mark.parametrize(("tracer", "transform"), AROUND)
+@pytest.mark.sampled(3)
 def test_a_graph_of_a_transform(tracer, transform):
     if tracer == "jit_trace" and transform in FUNC:
         pytest.skip("torch.jit.trace cannot read the shape of a tensor inside torch.func")
@@ -194,6 +197,7 @@ def test_a_graph_of_a_transform(tracer, transform):
 
 
 @pytest.mark.parametrize("names", ["vmap jacfwd jacrev", "jvp jvp jvp", "grad jvp vmap jvp"])
+@pytest.mark.sampled(3)
 def test_deeper_nests(names):
     def build(f):
         return functools.reduce(lambda f, name: transformed(name, f), names.split()[::-1], f)

@@ -37,6 +37,7 @@ def shapes(layer):
     return {name: p.shape for name, p in layer.params.items()}
 
 
+@pytest.mark.sampled(3)
 def test_every_formula_makes_a_layer_and_learns_what_it_declares(make):
     for name in set(og.names()) - {"k_sparse"}:  # which needs its k
         f = og.get(name)

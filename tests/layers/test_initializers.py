@@ -30,6 +30,7 @@ def adapter(request):
 
 
 @pytest.mark.parametrize("kind", ["normal", "uniform", "orthogonal"])
+@pytest.mark.sampled(3)
 def test_variance_is_gain_squared_over_fan_in(adapter, kind):
     w = weights(adapter, kind, "gelu", outputs=300, inputs=40)
     assert w.std() == pytest.approx(GELU_GAIN / np.sqrt(120), rel=0.015)

@@ -79,6 +79,7 @@ def test_a_call_is_one_autograd_node(layer, x):
     assert {id(node.variable) for node in inputs} == set(map(id, [x, *layer.parameters()]))
 
 
+@pytest.mark.slow
 def test_gradients_to_second_order(x):
     layer = ot.Normalized("prelu", 4, bias_init=torch.randn_like, dtype=torch.float64)
     names, values = zip(*layer.named_parameters(), strict=True)

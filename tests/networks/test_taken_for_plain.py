@@ -1,7 +1,6 @@
 """Tools that rewrite a plain layer's weights leave a unit layer's output as it was, or raise."""
 
 import copy
-import sys
 
 import pytest
 import torch
@@ -32,8 +31,7 @@ def network(name, **options):
 
 
 @pytest.fixture
-def peft(monkeypatch):
-    monkeypatch.setitem(sys.modules, "torchvision", None)  # Transformers would load it for nothing
+def peft():
     import peft
 
     return peft

@@ -45,6 +45,7 @@ def nodes(y):
 @pytest.mark.parametrize(
     "options", [{"f": "tanh"}, {"f": "prelu"}, {"f": "leaky_relu", "alpha": 0.125}]
 )
+@pytest.mark.sampled(3)
 def test_layers_run_together_give_the_same_numbers(options):
     model, x = mlp(**options), torch.randn(2, 3, 5, dtype=torch.float64, requires_grad=True)
     model.hidden[4].weight.requires_grad = False

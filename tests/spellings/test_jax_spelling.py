@@ -72,6 +72,7 @@ FUNCTIONS = [
 
 
 @pytest.mark.parametrize("function", FUNCTIONS, ids=label)
+@pytest.mark.sampled(3)
 def test_functions_agree(function):
     assert_agrees(function, in_jax)
 

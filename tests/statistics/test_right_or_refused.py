@@ -85,6 +85,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("index", "f"), [*enumerate(CASES.values())], ids=CASES)
+@pytest.mark.sampled(3)
 def test_awkward_formulas_are_right(index, f):
     points = [(0, 1, 0), (0.25, 1.15, 0.3), (-1, 1.15, 0), (2, 7, -0.05)]
     assert not any(refusals(f, points, [DTYPES[index % 2]]))
@@ -201,6 +202,7 @@ def test_a_tiny_scale_across_a_kink_and_a_hidden_jump(scale):
         (lambda x: math.sin(x) / math.cos(x), 1),
     ],
 )
+@pytest.mark.sampled(3)
 def test_infinite_moments_are_refused(f, scale):
     with pytest.raises(ValueError, match="has no moments"):
         og.moments(og.activation(f), np.float32(0), scale)
@@ -253,6 +255,7 @@ def test_many_nested_comparisons():
         og.moments(og.activation(lambda x: folded(65, math, x)))
 
 
+@pytest.mark.slow
 def test_rational_with_the_most_coefficients():
     rng, sizes = np.random.default_rng(0), np.cumprod(1 / np.arange(1.0, 65))
     p, q = rng.normal(size=(2, 64)) * sizes

@@ -14,6 +14,7 @@ from ogive.formulas.formula import Domains, Formula, Real
 from ogive.formulas.parameters import Signature
 from ogive.formulas.rules import OUTPUT, call_rule, with_partials
 from ogive.formulas.snapshot import Snapshot
+from ogive.graph.limits import ScopeError
 from ogive.graph.node import Node, TraceError, decide, hole
 from ogive.graph.trace import no_lookups, trace
 
@@ -161,7 +162,7 @@ def _require_own_symbols(
     runs: list[Callable[[], Real]] = [functools.partial(rule, x, fresh(), params) for rule in rules]
     for run in (lambda: function(x, **params), *runs):
         if any(node.free - {symbol.payload for symbol in own} for node in trace(run, name).nodes):
-            raise TraceError(
+            raise ScopeError(
                 f"the inner formula {name} uses an argument of the formula around it. Pass that "
                 "value as a parameter, or make the inner one a plain function"
             )

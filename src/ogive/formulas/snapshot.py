@@ -6,8 +6,8 @@ import contextlib
 import copy
 import functools
 import inspect
+import site
 import sys
-import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -17,7 +17,7 @@ import numpy as np
 
 from ogive.graph.node import TraceError
 
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("purelib", "platlib")})
+_INSTALLED = tuple(site.getsitepackages())
 _PLAIN = (int, float, str, np.number, type(None))
 
 

@@ -14,7 +14,8 @@ from ogive.graph.program import ProgramFamily
 
 
 def has_labels(value: Any) -> bool:
-    return hasattr(value, "attrs") and hasattr(value, "__array_ufunc__")
+    kind = type(value)  # since a proxy of torch.fx claims every attribute
+    return hasattr(kind, "attrs") and hasattr(kind, "__array_ufunc__")
 
 
 def _operand(value: Any) -> Any:
@@ -23,7 +24,7 @@ def _operand(value: Any) -> Any:
 
 def _handles_ufuncs(value: Any) -> bool:
     """Whether it has labels, or is one of the columns in which pandas marks missing values."""
-    return has_labels(value) or (hasattr(value, "isna") and hasattr(value, "_mask"))
+    return has_labels(value) or (hasattr(type(value), "isna") and hasattr(value, "_mask"))
 
 
 class _Ufunc:

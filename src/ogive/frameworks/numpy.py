@@ -11,7 +11,7 @@ import numpy as np
 from ogive.frameworks.adapter import Adapter
 from ogive.frameworks.errors import unsupported_dtype
 from ogive.graph.program import ROW, Program, ProgramFamily
-from ogive.targets.geometry import ITEM_SIZES, NUMBER, Layout
+from ogive.targets.geometry import FLOAT_SIZES, NUMBER, Layout
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -80,7 +80,7 @@ def _as_float_array(value: Any) -> NDArray[Any]:
     array = np.asarray(value)
     if array.dtype.kind in "biu":
         return array.astype(np.float64)
-    if array.dtype.name not in ITEM_SIZES:
+    if array.dtype.name not in FLOAT_SIZES:
         raise unsupported_dtype(array.dtype)
     if not _is_readable(array.dtype, array.strides):
         return array.astype(array.dtype.newbyteorder("="))
@@ -88,9 +88,8 @@ def _as_float_array(value: Any) -> NDArray[Any]:
 
 
 def _is_readable(dtype: np.dtype[Any], strides: Sequence[int]) -> bool:
-    return (
-        dtype.name in ITEM_SIZES and dtype.isnative and not any(s % dtype.itemsize for s in strides)
-    )
+    is_aligned = not any(stride % dtype.itemsize for stride in strides)
+    return dtype.name in FLOAT_SIZES and dtype.isnative and is_aligned
 
 
 class _Call:
@@ -107,7 +106,7 @@ class _Call:
                 signature[0][0],
                 None,
                 0,
-                tuple(s * ITEM_SIZES[out.dtype] for s in out.strides),
+                tuple(s * FLOAT_SIZES[out.dtype] for s in out.strides),
             )
             for out in planned.plan.outputs
         ]

@@ -17,6 +17,10 @@ class TraceError(TypeError, ValueError):
     """A formula does something that cannot be recorded as a graph."""
 
 
+class ScopeError(TraceError):
+    """An inner formula uses a symbol of the one around it."""
+
+
 def too_large(reason: str) -> TraceError:
     return TraceError(
         f"the formula is too large: {reason}. Use fewer steps or coefficients, or split it into "

@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
+from ogive.graph.limits import ScopeError
 from ogive.graph.node import Node, TraceError, decide, observer, refusals, refuse
 from ogive.spellings.matching import are_alike
 
@@ -40,6 +41,8 @@ def on_nodes(
     try:
         with _attempt(), _with_autograd_watched():
             return function(*args, **kwargs)
+    except ScopeError:  # which no other spelling can cure
+        raise
     except Exception as error:
         failure, best = error, 0
     is_torch = any(frame.f_code.co_name in _TORCH_SIGNS for frame in _frames(failure))

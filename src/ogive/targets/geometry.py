@@ -12,8 +12,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from ogive.graph.program import Program, Shape
 
 PACKED, PER_BYTE = "uint2", 4
-# In bytes, but a packed array's addresses count its elements.
-ITEM_SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "uint8": 1, PACKED: 1}
+FLOAT_SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+# With what a backward pass keeps. A packed array's addresses count its elements.
+ITEM_SIZES = FLOAT_SIZES | {"uint8": 1, PACKED: 1}
 
 
 class Layout(NamedTuple):

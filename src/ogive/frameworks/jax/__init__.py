@@ -15,7 +15,7 @@ from ogive.frameworks.errors import mixed_libraries, unsupported_dtype
 from ogive.frameworks.jax import primitive
 from ogive.graph.program import Program, ProgramFamily
 from ogive.memo import recent
-from ogive.targets.geometry import ITEM_SIZES
+from ogive.targets.geometry import FLOAT_SIZES
 
 
 def _convert(value: Any) -> Any:
@@ -34,9 +34,9 @@ def _convert(value: Any) -> Any:
 def _compiled(program: Program) -> Any:
     def ogive(*values: jax.Array) -> Sequence[jax.Array]:
         for value in values:
-            if jnp.issubdtype(value.dtype, jnp.inexact) and value.dtype.name not in ITEM_SIZES:
+            if jnp.issubdtype(value.dtype, jnp.inexact) and value.dtype.name not in FLOAT_SIZES:
                 raise unsupported_dtype(value.dtype)
-        floats = [v if v.dtype.name in ITEM_SIZES else v.astype(float) for v in values]
+        floats = [v if v.dtype.name in FLOAT_SIZES else v.astype(float) for v in values]
         if not values[0].weak_type or values[0].ndim:
             return primitive.apply(program, floats)
         # A number takes the arrays' dtype, but half precision only in the results: it may not fit.
