@@ -1,6 +1,6 @@
 """How long AOTInductor takes on an exported block, beside BatchNorm with torch's own activation.
 
-    python -m benchmarks.export [--features 4] [names]
+    python -m benchmarks.export [--features 4] [--deployment] [names]
 
 Times are processor seconds, the C++ compiler's included. The first compilation of a process also
 builds headers, so one comes before the others and is not counted.
@@ -28,11 +28,12 @@ def processor_time():
     return sum(os.times()[:4])
 
 
-def measure(layers, features, folder):
+def measure(layers, features, folder, for_deployment=False):
     """The graph's nodes, and the seconds that AOTInductor takes on it."""
     model = nn.Sequential(nn.Linear(features, features), *layers).eval()
     x = torch.randn(8, features)
-    exported = torch.export.export(model, (x,))
+    with torch.inference_mode(for_deployment):
+        exported = torch.export.export(model, (x,))
     start = processor_time()
     package = torch._inductor.aoti_compile_and_package(exported, package_path=f"{folder}/model.pt2")
     seconds = processor_time() - start
@@ -44,6 +45,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", default=list(CASES), help=", ".join(CASES))
     parser.add_argument("--features", type=int, default=4)
+    parser.add_argument("--deployment", action="store_true", help="export under inference_mode")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
@@ -51,7 +53,7 @@ def main():
         print("| Layer | Nodes | Seconds | With built-ins | Ratio |\n" + "| --- " * 5 + "|")
         for name in options.names:
             (nodes, ours), (_, theirs) = (
-                measure(layers, options.features, folder)
+                measure(layers, options.features, folder, options.deployment)
                 for layers in CASES[name](options.features)
             )
             print(
