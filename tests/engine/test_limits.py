@@ -48,6 +48,7 @@ def test_derivatives_of_nested_abs():
         assert f.derivative().derivative()(x) == pytest.approx(second)
 
 
+@pytest.mark.slow
 def test_a_flat_branch_stays_flat_under_many_others():
     f = og.activation(lambda x: repeated(lambda y: og.relu(1.5 * y), 400)(x) ** 0.5)
     assert f.derivative()(1.0) == pytest.approx(1.5**200 / 2)

@@ -23,6 +23,7 @@ def forget():
         gc.collect()
 
 
+@pytest.mark.slow
 def test_a_dropped_formula_takes_its_programs_and_kernels_along():
     og.relu(np.ones(2))  # the parts that all kernels share
     forget()

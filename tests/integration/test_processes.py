@@ -17,6 +17,7 @@ from tests.integration.torch_subjects import network, step, tensors
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs fork")
+@pytest.mark.slow
 def test_forks_and_dataloader_workers():
     script("torch_workers", OMP_NUM_THREADS=2)
 

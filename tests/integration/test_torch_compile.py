@@ -109,6 +109,7 @@ def test_in_the_scores_of_flex_attention(backend):
     assert_close(got, (2 * (scores / 2).tanh() + torch.nn.functional.gelu(scores)).softmax(-1) @ v)
 
 
+@pytest.mark.slow
 def test_compiled_autograd(counter):
     from torch._dynamo import compiled_autograd
 

@@ -57,6 +57,7 @@ def test_export_keeps_two_derivatives_in_standard_operators(f):
     assert_close(two_orders(exported.module()(*inputs), inputs), expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_export_at_the_edges():
     functions = [og.relu, og.relu2, og.softplus, og.gelu, og.exp, og.math.sqrt, og.tanh, spike]
 
@@ -79,7 +80,7 @@ def test_export_at_the_edges():
 
 
 @pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_an_exported_network_trains_at_any_batch_size(strict):
     model = network()[2:4] if strict else network()
     example, x = (torch.randn(rows, model[0].in_features) for rows in (4, 7))

@@ -200,6 +200,7 @@ def test_a_compiled_graph_keeps_the_same():
         assert_close(results(compiled, *inputs), results(f, *inputs))
 
 
+@pytest.mark.slow
 def test_compiled_autograd():
     from torch._dynamo import compiled_autograd
 

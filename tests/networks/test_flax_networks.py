@@ -35,6 +35,7 @@ def test_unit_conv_is_a_convolution_with_unit_filters(rank, centre):
     np.testing.assert_allclose(ours(x), plain(x), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_mlp_agrees_with_torchs_in_value_and_gradient():
     ours, theirs = of.MLP(6, 2, 8, 3, rngs=nnx.Rngs(0)), ot.MLP(6, 2, 8, 3)
     assert not ours.head.kernel[...].any()
