@@ -15,7 +15,7 @@ from ogive.frameworks import taylor
 from ogive.graph import ops
 from ogive.graph.node import CONDITIONS, INF, Node, make, select, var
 from ogive.graph.program import Program, program
-from ogive.graph.walk import Definition, frontier, ordered, rewrite, substitute
+from ogive.graph.walk import Definition, ordered, precise_values, rewrite, substitute
 
 Path: TypeAlias = tuple[tuple[Node, bool], ...]  # the tests of some selects, and their outcomes
 Paths: TypeAlias = tuple[Path, ...]
@@ -46,7 +46,7 @@ def opened(
 
 def rewritten(original: Program, moving: Collection[int]) -> Program:
     """The same values, for differentiation in the inputs `moving`. Its calls must be `opened`."""
-    precise = frontier(original.outputs, lambda node: node.op == "precise")
+    precise = precise_values(original.outputs)
     first_stage = _Stage(precise, moving, {}, is_per_channel=True).results()
     known = dict(zip(precise, first_stage, strict=True))
     outputs = _Stage(original.outputs, moving, known, is_per_channel=False).results()

@@ -24,7 +24,7 @@ from ogive.graph.node import (
     var,
 )
 from ogive.graph.program import Extent, Handover, Program, Shape
-from ogive.graph.walk import frontier, ordered, rewrite
+from ogive.graph.walk import frontier, ordered, precise_values, rewrite
 from ogive.memo import memoized
 
 MOST_PIECES = 4  # which two bits tell apart. NaN is one of them.
@@ -63,7 +63,7 @@ def split(program: Program, wanted: tuple[bool, ...], options: Options) -> Split
     values, gradients = _plain(program.outputs), _plain(vjp.outputs)
     kept: dict[Node, Extent] = {}
     if options.channels:
-        kept |= dict.fromkeys(frontier(gradients, _is_precise), Extent.CHANNEL)
+        kept |= dict.fromkeys(precise_values(gradients), Extent.CHANNEL)
     if options.rows:
         kept |= dict.fromkeys(_statistics(values, gradients), Extent.ROW)
     dropped: frozenset[int] = frozenset()
@@ -80,7 +80,7 @@ def split(program: Program, wanted: tuple[bool, ...], options: Options) -> Split
             gradients = _chosen(var(vjp.inputs), pieces)
         elif not dropped:
             return None
-    precise = frontier([*values, *kept], _is_precise)
+    precise = precise_values([*values, *kept])
     channel_inputs = tuple(i for i in range(program.inputs) if any(i in n.free for n in precise))
     handover = Handover(tuple(kept.values()), channel_inputs, order, options.bits) if kept else None
     depth = program.row_depth
@@ -94,14 +94,10 @@ def split(program: Program, wanted: tuple[bool, ...], options: Options) -> Split
     )
 
 
-def _is_precise(node: Node) -> bool:
-    return node.op == "precise"
-
-
 def _plain(roots: Sequence[Node]) -> list[Node]:
     """Without what only steers derivatives, so that equal values are one node."""
     inlined = inline_calls(roots)
-    precise = {node: node for node in frontier(inlined, _is_precise)}
+    precise = {node: node for node in precise_values(inlined)}
     return rewrite(
         inlined,
         lambda node: (

@@ -40,6 +40,11 @@ def frontier(roots: Iterable[Node], wanted: Callable[[Node], bool]) -> list[Node
     return [node for node in reached if wanted(node)]
 
 
+def precise_values(roots: Sequence[Node]) -> list[Node]:
+    """The results of the first stage: the outermost nodes that are marked `precise`."""
+    return frontier(roots, lambda node: node.op == "precise")
+
+
 def varying_nodes(nodes: Sequence[Node], leaves: Container[str]) -> set[Node]:
     """Which of these ordered nodes change along a row, given the operations that do."""
     varying: set[Node] = set()

@@ -8,7 +8,7 @@ from ogive.formulas import Formula, per_formula
 from ogive.formulas.parameters import Signature
 from ogive.graph.node import var
 from ogive.graph.program import ProgramFamily, program
-from ogive.graph.walk import frontier, rewrite
+from ogive.graph.walk import precise_values, rewrite
 from ogive.lowering.passes import variables
 
 
@@ -21,7 +21,7 @@ class Stages(NamedTuple):
 @per_formula
 def stages(f: Formula[...], signature: Signature) -> Stages:
     whole = f._family.program(signature)
-    precise = frontier(whole.outputs, lambda node: node.op == "precise")
+    precise = precise_values(whole.outputs)
     shifted = {var(i): var(i - 1) for i in range(1, whole.inputs)}
     first = program(whole.inputs - 1, rewrite(precise, replace=shifted))
 

@@ -11,7 +11,7 @@ from ogive.graph.limits import MAX_LOWERED, one_job, too_large
 from ogive.graph.node import ZERO, Node, var
 from ogive.graph.ops import rarely
 from ogive.graph.program import Program
-from ogive.graph.walk import frontier, rewrite, rewrite_into
+from ogive.graph.walk import precise_values, rewrite, rewrite_into
 from ogive.lowering import guards, quadrature, selection
 from ogive.lowering.elementary import FORMATS, Expansions
 from ogive.memo import memoized
@@ -42,7 +42,7 @@ class Stages:
 def lower(program: Program, bits: int, dialect: Dialect) -> Stages:
     """`main` has a graph for each output, and then for each value that the program keeps."""
     outputs = inline_calls([*program.outputs, *program.kept])
-    precise = frontier(outputs, lambda node: node.op == "precise")
+    precise = precise_values(outputs)
     main = rewrite(outputs, replace={n: var(program.inputs + i) for i, n in enumerate(precise)})
     rules = quadrature.ADAPTIVE if dialect.adaptive else quadrature.FIXED
     precise = quadrature.expand_expectations(_without_marks(precise), rules[bits])

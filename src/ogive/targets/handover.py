@@ -8,7 +8,7 @@ from math import prod
 from ogive.graph.limits import TraceError
 from ogive.graph.program import Extent, Handover, Program, Shape
 from ogive.graph.split import Options, Split, split
-from ogive.graph.walk import frontier, size
+from ogive.graph.walk import precise_values, size
 from ogive.targets import geometry
 from ogive.targets.geometry import PACKED, PER_BYTE, Layout
 
@@ -45,7 +45,7 @@ def choose(program: Program, wanted: tuple[bool, ...], inputs: Sequence[Layout])
 
 
 def _are_channels_costly(program: Program, inputs: Sequence[Layout], elements: int) -> bool:
-    precise = frontier(program.outputs, lambda node: node.op == "precise")
+    precise = precise_values(program.outputs)
     shapes = [each.shape for i, each in enumerate(inputs) if any(i in n.free for n in precise)]
     channels = prod(geometry.broadcast(shapes))
     work = channels * size(precise) * (_QUADRATURE_POINTS if "expect" in program.operations else 1)

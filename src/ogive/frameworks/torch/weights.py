@@ -15,12 +15,12 @@ from torch.fx.node import map_arg
 from ogive.frameworks import numpy as numpy_adapter
 from ogive.graph.node import const, var
 from ogive.graph.program import Program, program
-from ogive.graph.walk import frontier, rewrite
+from ogive.graph.walk import precise_values, rewrite
 
 
 def folded(original: Program, values: Sequence[Any], *, weights: bool) -> tuple[Program, list[Any]]:
     """The call without its first stage, if that reads only numbers and, if asked, `weights`."""
-    precise = frontier(original.outputs, lambda node: node.op == "precise")
+    precise = precise_values(original.outputs)
     used = [i for i in range(len(values)) if any(i in node.free for node in precise)]
     tensors = [i for i in used if isinstance(values[i], Tensor)]
     if not precise or (tensors and not weights):
