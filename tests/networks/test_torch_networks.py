@@ -18,6 +18,13 @@ LAYERS = {
         {"padding": 1, "groups": 2, "padding_mode": "reflect"},
         (2, 4, 5, 5),
     ),
+    "same": (
+        ot.UnitConv2d,
+        nn.Conv2d,
+        (2, 3, (4, 2)),
+        {"padding": "same", "dilation": (1, 2), "padding_mode": "circular"},
+        (2, 2, 5, 6),
+    ),
     "conv3d": (ot.UnitConv3d, nn.Conv3d, (2, 3, 3), {"padding": "same"}, (2, 3, 4, 3)),
 }
 

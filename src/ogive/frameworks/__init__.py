@@ -94,4 +94,4 @@ def untraced(function: Callable[..., T], *constants: Hashable) -> T:
 
 
 def _is_compiling() -> bool:
-    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+    return "torch.compiler" in sys.modules and sys.modules["torch.compiler"].is_dynamo_compiling()

@@ -23,12 +23,13 @@ def holds(condition: Any) -> bool:
     """A condition on sizes. If only the data can decide it, the compiled graph checks it."""
     if condition is True or not _is_symbolic(condition):
         return bool(condition)
-    import torch
     from torch.fx.experimental.symbolic_shapes import guard_or_true
+
+    import ogive.frameworks.torch.private as private
 
     if not guard_or_true(condition):
         return False
-    torch._check(condition)
+    private.check_in_graph(condition)
     return True
 
 

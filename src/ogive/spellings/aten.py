@@ -7,6 +7,7 @@ from typing import Any
 
 from ogive import math
 from ogive.catalogue import algebraic, exponential, norms, piecewise, sigmoidal, simplex
+from ogive.frameworks.torch.private import schema
 from ogive.graph import ops
 from ogive.graph.node import CONDITIONS, INF, ONE, ZERO, Node, number, refuse, select
 from ogive.spellings import operations
@@ -158,7 +159,7 @@ _LAYOUT = frozenset({"self", "dim", "keepdim", "dtype", "half_to_float"})
 def name_of(op: Any) -> str:
     """The operator's name, without its overload, and without the mark of an in-place form."""
     name: str = op.overloadpacket.__name__
-    return name.removesuffix("_") if op._schema.is_mutable else name
+    return name.removesuffix("_") if schema(op).is_mutable else name
 
 
 def has(op: Any) -> bool:
@@ -176,7 +177,7 @@ def evaluate(
     name = name_of(op)
     if name in POINTWISE:
         return POINTWISE[name](*map(operand, args), **{k: operand(v) for k, v in kwargs.items()})
-    named = dict(zip((each.name for each in op._schema.arguments), args, strict=False), **kwargs)
+    named = dict(zip((each.name for each in schema(op).arguments), args, strict=False), **kwargs)
     require_row(named.get("dim"))
     rest = {key: value for key, value in named.items() if key not in _LAYOUT}
     return ALONG_ROW[name](number(named["self"]), **rest)

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 Function = Callable[..., Any]
 _LIBRARIES = frozenset({"torch", "jax", "numpy", "scipy"})
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _Argument = inspect.Parameter
 
 
@@ -107,9 +106,11 @@ def _is_torch_module(function: Function) -> bool:
 
 
 def _from_module(module: Any, trace: Callable[[Function], Formula[...]]) -> Formula[...]:
+    from ogive.frameworks.torch.private import have_hooks
+
     if names := [name for name, _ in module.named_parameters()]:
         _refuse_parameters(module, f"the parameters {', '.join(names)}")
-    if any(getattr(each, hooks) for each in module.modules() for hooks in _HOOKS):
+    if have_hooks(module.modules()):
         _refuse(module, "it has hooks, which a formula would not call. Remove them first")
     own = copy.deepcopy(module)
     formula, in_training = (trace(with_inputs_only(own.train(mode))) for mode in (False, True))

@@ -63,7 +63,10 @@ def _weight(error: Exception, library: str, is_written_for_it: bool) -> int:
     if isinstance(error, TraceError):
         return 2
     homes = {frame.f_globals.get("__package__") for frame in _frames(error)}
-    is_written_for_it |= library == "jax" and "jax._src" in homes
+    if library == "jax":
+        from ogive.frameworks.jax.private import PACKAGE
+
+        is_written_for_it |= PACKAGE in homes
     return int(is_written_for_it or not isinstance(error, TypeError | AttributeError))
 
 

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ogive.frameworks.torch import private
+from ogive.frameworks.torch.private import tree_leaves, tree_map_only
 from ogive.graph import ops
 from ogive.graph.node import CONDITIONS, Node, number, refuse
 from ogive.spellings import aten, custom
@@ -47,13 +48,13 @@ class Symbol(ProbeArray, Tensor):  # type: ignore[misc, override]
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         probe = next(each for each in tree_leaves((args, kwargs)) if type(each) is cls).probe
-        with torch._C.DisableTorchFunctionSubclass():
+        with private.without_subclass_functions():
             return probe.call(func, args, dict(kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         probe = next(each for each in tree_leaves((args, kwargs)) if type(each) is cls).probe
-        with torch._C.DisableTorchFunctionSubclass():
+        with private.without_subclass_functions():
             return probe.dispatch(func, args, kwargs or {})
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
@@ -79,12 +80,12 @@ class TorchProbe(Probe):
 
     def stand_in(self, node: Node, shape: Shape) -> Tensor:
         dtype = torch.bool if node.op in CONDITIONS else getattr(torch, self.dtype)
-        with torch._C.DisableTorchFunctionSubclass():
+        with private.without_subclass_functions():
             # Autograd has to record it, and would allow no work in place on a leaf.
             return self._symbol(node, shape, dtype).requires_grad_(dtype != torch.bool).clone()
 
     def read(self, value: Any) -> tuple[Node, Shape]:
-        with torch._C.DisableTorchFunctionSubclass():
+        with private.without_subclass_functions():
             self._settle()
             return self._node(value), tuple(getattr(value, "shape", ()))
 
@@ -139,7 +140,7 @@ class TorchProbe(Probe):
             return self._masked(op, *args, **kwargs)
         if not aten.has(op):
             lacking(f"{op.namespace}.{op.overloadpacket.__name__}")
-        target = kwargs.get("out", args[0] if op._schema.is_mutable else None)
+        target = kwargs.get("out", args[0] if private.schema(op).is_mutable else None)
         # The operator itself, on small tensors, gives the results' shapes and dtypes.
         dummies, settings = tree_map_only(Tensor, _dummy, (args, kwargs))
         self.require_axes_kept([tuple(a.shape) for a in args if isinstance(a, Tensor)])
@@ -174,14 +175,14 @@ class TorchProbe(Probe):
         if value is None:
             return self._symbol(self._node(x), self.selection(indices[0], x), x.dtype)
         result = self._result("index_put", self.assigned(x, indices[0], value), x)
-        return self._write("index_put", x, result.node) if op._schema.is_mutable else result
+        return self._write("index_put", x, result.node) if private.schema(op).is_mutable else result
 
     def _result(self, name: str, node: Node, example: Tensor) -> Symbol:
         shape, dtype = tuple(example.shape), str(example.dtype).removeprefix("torch.")
         return self._symbol(self.checked(name, node, shape, dtype), shape, example.dtype)
 
     def _symbol(self, node: Node, shape: Shape, dtype: torch.dtype) -> Symbol:
-        symbol: Any = Tensor._make_wrapper_subclass(Symbol, shape, dtype=dtype, device=_CPU)
+        symbol: Any = private.tensor_without_data(Symbol, shape, dtype=dtype, device=_CPU)
         symbol.probe, symbol.base, symbol.node, symbol.is_detached = self, symbol, node, False
         symbol.is_untracked = not torch.is_grad_enabled()
         self._symbols.append(symbol)
@@ -244,10 +245,10 @@ class TorchProbe(Probe):
         values = [output.base.node for output in outputs]
         cotangents = [custom.placeholder() for _ in outputs]
         with torch.no_grad():
-            given: list[Any] = [None] * len(context._input_metadata)
+            given: list[Any] = [None] * len(private.outputs_of_function(context))
             for output, node in zip(outputs, cotangents, strict=True):
                 given[output.output_nr] = self._symbol(node, tuple(output.shape), output.dtype)
-            with torch._C._EnableTorchFunction():
+            with private.with_subclass_functions():
                 returned = context.apply(*given)
             returned = returned if isinstance(returned, tuple) else (returned,)
             wanted = [i for i, needed in enumerate(context.needs_input_grad) if needed]

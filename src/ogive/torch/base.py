@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
+from ogive.frameworks.torch.private import own_parameters
 from ogive.layers import arguments
 from ogive.layers.arguments import Traced, Trainable
 from ogive.layers.build import Built
@@ -100,7 +101,7 @@ class FormulaLayer(nn.Module):
         return y
 
     def _arrays(self) -> dict[str, Tensor]:
-        held: dict[str, Any] = self._parameters  # several times quicker than Module.__getattr__
+        held = own_parameters(self)
         return {name: held[name] if name in held else getattr(self, name) for name in self._starts}
 
 

@@ -69,7 +69,7 @@ class _UnitWeights(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # torch's own fusers check no class. They work in evaluation mode, and assign the result.
-        if name == "weight" and not self.training and _rescales(self._parameters.get(name), value):
+        if name == "weight" and not self.training and _rescales(getattr(self, name, None), value):
             raise ValueError(
                 f"The new weights only rescale each output, as fusing a BatchNorm does, and "
                 f"{type(self).__name__} would divide that factor out again. Copy `unit_weight()` "
@@ -161,12 +161,28 @@ class _UnitConv(_UnitWeights):
 
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not per_sample.has_no_samples(x):
-            return self._plain._conv_forward(self, x, weight, bias)
+            return self._convolved(x, weight, bias)
         # vmap makes a group of each sample, and torch refuses 0 groups. No value is ever read.
-        blanks = (torch.empty(each.shape, device="meta") for each in (x, weight))
-        shape = self._plain._conv_forward(self, *blanks, None).shape
+        blank, filters = (torch.empty(each.shape, device="meta") for each in (x, weight))
+        shape = self._convolved(blank, filters, None).shape
         used = [each.flatten().sum(0, True) for each in (x, weight, bias) if each is not None]
         return sum(used[1:], used[0]).expand(shape)
+
+    def _convolved(self: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        convolve, padding = (torch.conv1d, torch.conv2d, torch.conv3d), self.padding
+        if self.padding_mode != "zeros":
+            x, padding = nn.functional.pad(x, self._margins(), self.padding_mode), 0
+        settings = self.stride, padding, self.dilation, self.groups
+        return convolve[len(self.kernel_size) - 1](x, weight, bias, *settings)
+
+    def _margins(self: Any) -> list[int]:
+        """The padding before and after each axis, from the last."""
+        if isinstance(self.padding, str):
+            reaches = zip(self.dilation, self.kernel_size, strict=True)
+            totals = [step * (size - 1) if self.padding == "same" else 0 for step, size in reaches]
+        else:
+            totals = [2 * each for each in self.padding]
+        return [side for total in totals[::-1] for side in (total // 2, total - total // 2)]
 
 
 class UnitConv1d(_UnitConv):

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ogive.frameworks.torch import private
+
 _PLAIN = (nn.Parameter, Tensor, type(None))
 
 
@@ -75,9 +77,5 @@ class _Copies(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradients: Tensor) -> tuple[None, None, None]:
-        from torch.nn.utils._expanded_weights.expanded_weights_utils import (
-            set_grad_sample_if_exists,
-        )
-
-        set_grad_sample_if_exists(ctx.expanded, lambda _: gradients)
+        private.set_per_sample_gradients(ctx.expanded, gradients)
         return None, None, None

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from ogive.frameworks.torch.private import tree_leaves, tree_map_only
 from ogive.layers.report import LayerStats, Report
 from ogive.torch.activations import Normalized
 from ogive.torch.networks import Residual
@@ -41,9 +41,7 @@ def probe(
         torch.enable_grad(),
         torch.compiler.set_stance("force_eager"),  # compiled code would skip the hooks
     ):
-        args, kwargs = pytree.tree_map_only(
-            Tensor, _tracked, ((batch, *more_inputs), keyword_inputs)
-        )
+        args, kwargs = tree_map_only(Tensor, _tracked, ((batch, *more_inputs), keyword_inputs))
         recorder = _Recorder(_trainable_copy(model))
         recorder.backward(recorder.forward(args, kwargs), loss)
     return Report(tuple(recorder.layers), tolerance)
@@ -104,7 +102,7 @@ class _Recorder:
         self.layers.append(LayerStats(name, type(module).__name__, mean, std, **about_input))
         self.outputs.append(tensor)
         # A later in-place operation on a view would drop the hook.
-        return pytree.tree_map(lambda leaf: leaf.clone() if leaf is tensor else leaf, output)
+        return tree_map_only(Tensor, lambda leaf: leaf.clone() if leaf is tensor else leaf, output)
 
     def _keep_gradient(self, index: int, gradient: Tensor | None) -> None:
         if gradient is not None:
@@ -136,7 +134,7 @@ def _root_mean_square(x: Tensor) -> float:
 
 
 def _floats(tree: Any) -> Iterator[Tensor]:
-    for leaf in pytree.tree_leaves(tree):
+    for leaf in tree_leaves(tree):
         if dataclasses.is_dataclass(leaf):
             yield from _floats(vars(leaf))
         elif isinstance(leaf, Tensor) and leaf.is_floating_point():

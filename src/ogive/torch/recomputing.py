@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ogive.frameworks.torch import autograd
+from ogive.frameworks.torch import private
 from ogive.layers.spec import Spec
 
 _FEWEST_ENTRIES = 1 << 15  # below it, the bookkeeping would cost more than a pass
@@ -41,7 +40,7 @@ def without_keeping(y: Tensor, layer: Callable[..., Tensor], *args: Any) -> Tens
     if recipe is None or recipe.versions != _versions(y, recipe.x, *recipe.arrays.values()):
         return layer(y, *args)
     # Only the innermost hooks count, so a user's own, as for checkpointing, are called from ours.
-    pack, unpack = _top_saved_tensors_default_hooks(False) or (_checked, _unchecked)
+    pack, unpack = private.saved_tensors_hooks(False) or (_checked, _unchecked)
     address, (compute, x, arrays, _) = y.data_ptr(), recipe
     inputs = [x]  # which the hooks must let go of, as they live as long as the graph
     held = [_checked(array) for array in arrays.values()]
@@ -72,21 +71,22 @@ def without_keeping(y: Tensor, layer: Callable[..., Tensor], *args: Any) -> Tens
 def _is_worth_it(y: Any) -> bool:
     if torch.compiler.is_compiling() or type(y) is not Tensor or not y.requires_grad:
         return False
-    return y.numel() >= _FEWEST_ENTRIES and autograd.is_eager() and torch.is_grad_enabled()
+    is_large = y.numel() >= _FEWEST_ENTRIES
+    return is_large and private.CAN_RECOMPUTE and private.is_eager() and torch.is_grad_enabled()
 
 
 def _versions(*tensors: Tensor) -> list[int]:
-    return [tensor._version for tensor in tensors]
+    return list(map(private.version, tensors))
 
 
 def _checked(tensor: Tensor) -> tuple[Tensor, int]:
     """Under hooks, autograd itself does not notice a change in place."""
-    return tensor.detach(), tensor._version
+    return tensor.detach(), private.version(tensor)
 
 
 def _unchecked(packed: tuple[Tensor, int]) -> Tensor:
     tensor, version = packed
-    if tensor._version != version:
+    if private.version(tensor) != version:
         raise RuntimeError(
             "a tensor that is needed for gradient computation has been modified by an inplace "
             "operation. Change a copy of it, or change it after the backward pass."

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from ogive.frameworks.torch import private
 from ogive.layers.prior import scale_centre, scale_penalty
 from ogive.torch.activations import Normalized
 from ogive.torch.base import FormulaLayer
@@ -45,7 +45,7 @@ def _scales(model: nn.Module) -> Iterator[tuple[Tensor | None, float]]:
     for module in model.modules():
         if isinstance(module, Normalized):
             yield module.scale, scale_centre(module.spec)
-        elif isinstance(module, _BatchNorm | nn.LayerNorm | nn.GroupNorm):
+        elif isinstance(module, private.BatchNorm | nn.LayerNorm | nn.GroupNorm):
             yield module.weight, 1.0
 
 

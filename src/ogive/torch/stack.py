@@ -7,11 +7,10 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as modules
 
 from ogive import frameworks
 from ogive.formulas.rows import unit_weights
-from ogive.frameworks.torch import autograd
+from ogive.frameworks.torch import private
 from ogive.layers.stages import stages
 from ogive.torch.activations import Normalized
 
@@ -23,13 +22,14 @@ def run_together(hidden: nn.Module, linear: type[nn.Module], x: Tensor) -> Tenso
     """`hidden(x)`, or None if anything could tell the difference, or little would be gained."""
     if torch.compiler.is_compiling() or not _is_unwatched(x) or not _is_uniform(hidden, linear):
         return None
-    first, *layers = cast(Any, hidden._modules.values())
+    first, *layers = cast(Any, hidden)
     linears, norms = layers[1::2], layers[::2]
     spec, width = norms[0].spec, norms[0].spec.features
     if not 0 < max(x.shape[:-1].numel(), width) * width <= _MOST_ENTRIES or not x.numel():
         return None
-    weights = [each._parameters.get("weight") for each in linears]
-    stored = {name: [each._parameters.get(name) for each in norms] for name, _ in spec.learned}
+    weights: list[Any] = [private.own_parameters(each).get("weight") for each in linears]
+    tables = list(map(private.own_parameters, norms))
+    stored: dict[str, Any] = {name: [each.get(name) for each in tables] for name, _ in spec.learned}
     if not _are_plain(weights, (width, width), x) or first.out_features != width:
         return None
     if not all(_are_plain(each, (width,), x) for each in stored.values()):
@@ -50,9 +50,9 @@ def run_together(hidden: nn.Module, linear: type[nn.Module], x: Tensor) -> Tenso
 
 def _is_uniform(hidden: nn.Module, linear: type[nn.Module]) -> bool:
     """Whether the layers are still pairs that differ only in their parameters' values."""
-    layers: list[Any] = list(hidden._modules.values())
+    layers: list[Any] = list(hidden) if type(hidden) is nn.Sequential else []
     linears, norms = layers[::2], layers[1::2]
-    if type(hidden) is not nn.Sequential or not len(linears) == len(norms) >= _FEWEST_LAYERS:
+    if not private.CAN_SEE_INTO_MODULES or not len(linears) == len(norms) >= _FEWEST_LAYERS:
         return False
     if {*map(type, linears)} != {linear} or {*map(type, norms)} != {Normalized}:
         return False
@@ -61,26 +61,21 @@ def _is_uniform(hidden: nn.Module, linear: type[nn.Module]) -> bool:
         _are_bare([hidden, *layers])
         and (spec.axis == -1 and spec.learned and not spec.fixed_per_channel)
         and all((each.spec is spec or each.spec == spec) and not each.inplace for each in norms)
-        and all(each._parameters["bias"] is None and each.centre == centre for each in linears[1:])
+        and all(each.centre == centre for each in linears[1:])
+        and all(private.own_parameters(each)["bias"] is None for each in linears[1:])
     )
 
 
 def _is_unwatched(x: Tensor) -> bool:
     is_ordinary = type(x) is Tensor and x.is_cpu and x.dtype in (torch.float32, torch.float64)
-    hooks = (modules._global_forward_hooks, modules._global_forward_pre_hooks)
-    more = (modules._global_backward_hooks, modules._global_backward_pre_hooks)
-    is_changed = torch.is_autocast_enabled("cpu") or any(hooks) or any(more)
-    return is_ordinary and x.layout is torch.strided and not is_changed and autograd.is_eager()
+    is_changed = torch.is_autocast_enabled("cpu")
+    return is_ordinary and x.layout is torch.strided and not is_changed and private.is_eager()
 
 
 def _are_bare(layers: Sequence[nn.Module]) -> bool:
     """Whether a call of each is a call of its class's `forward`, and no more."""
-    for layer in layers:
-        if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
-            return False
-        if layer._backward_hooks or layer._backward_pre_hooks:
-            return False
-    return True
+    is_patched = any("forward" in vars(layer) for layer in layers)
+    return not (is_patched or private.have_hooks(layers) or private.has_global_hooks())
 
 
 def _are_plain(params: Sequence[Any], shape: tuple[int, ...], x: Tensor) -> bool:

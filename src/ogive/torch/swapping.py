@@ -133,8 +133,9 @@ def _replacement(old: nn.Module, keep_inplace: bool) -> nn.Module | None:
         return None
     own = {name: value for name, value in vars(old).items() if name not in vars(nn.Module())}
     vars(new).update(own, _original=type(old), _settings=_SETTINGS.intersection(own))
-    for table in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
-        getattr(new, table).update(getattr(old, table))
+    for name, blank in vars(nn.Module()).items():  # its parameters, buffers and submodules
+        if isinstance(blank, dict | set):
+            vars(new)[name].update(vars(old).get(name, blank))
     if not keep_inplace and "inplace" in own:
         vars(new)["inplace"] = False
     return new.train(old.training)

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.extend.mlir.dialects import stablehlo
 
-from ogive.frameworks.jax import sharded
+from ogive.frameworks.jax import private
 from ogive.graph.program import Program
 from ogive.graph.walk import digest
 from ogive.memo import Registry, fork_safe_lock
@@ -30,25 +30,25 @@ _lock = fork_safe_lock()
 
 def is_suitable(ctx: Any, program: Program) -> bool:
     """Whether a kernel can stand in for XLA's own code."""
-    # An export must run where ogive is not installed.
-    if ctx.module_context.lowering_parameters.for_export:
+    if not private.can_call_kernels(ctx):
         return False
     if program.is_cheap and max(prod(aval.shape) for aval in ctx.avals_in) < _SMALL:
         return False
     # XLA cannot split a foreign call among devices.
-    return not sharded.is_shared(ctx) and all(prod(aval.shape) for aval in ctx.avals_in)
+    return not private.is_shared(ctx) and all(prod(aval.shape) for aval in ctx.avals_in)
 
 
 def lower(ctx: Any, program: Program, operands: Sequence[Any]) -> Any:
     # Buffers have the row's axis back where it came from, so XLA cancels the transposes.
     layouts = tuple(_stored(aval, program.row_depth) for aval in ctx.avals_in)
     target = _target(program, layouts)
-    if not target.is_permanent:  # an executable holds its callbacks until its last run has ended
-        ctx.module_context.add_host_callback(lambda: target)
+    if not target.is_permanent:
+        private.keep_alive(ctx, target)
     orders, out_orders = (list(map(_order, each)) for each in (layouts, target.outputs))
-    stored = ctx.replace(
-        avals_in=list(map(_transposed, ctx.avals_in, orders)),
-        avals_out=list(map(_transposed, ctx.avals_out, out_orders)),
+    stored = private.with_types(
+        ctx,
+        list(map(_transposed, ctx.avals_in, orders)),
+        list(map(_transposed, ctx.avals_out, out_orders)),
     )
     results = jax.ffi.ffi_lowering(target.name)(stored, *map(_transpose, operands, orders))
     return [_transpose(r, np.argsort(o).tolist()) for r, o in zip(results, out_orders, strict=True)]

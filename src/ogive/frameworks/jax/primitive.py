@@ -8,12 +8,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.jet import jet_rules
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from ogive.frameworks.batching import batched
-from ogive.frameworks.jax import jet, kernels, namespace, sharded
+from ogive.frameworks.jax import jet, kernels, namespace, private, sharded
 from ogive.graph.program import ROW, Program
 from ogive.memo import recent
 
@@ -94,7 +93,7 @@ def _lower(ctx: Any, *operands: Any, program: Program) -> Any:
             functools.partial(_primitive.bind, program=program), program, ctx
         )
     else:
-        run = functools.partial(namespace.evaluate, program, shared=sharded.is_shared(ctx))
+        run = functools.partial(namespace.evaluate, program, shared=private.is_shared(ctx))
     return mlir.lower_fun(run)(ctx, *operands)
 
 
@@ -107,6 +106,6 @@ def _lower_on_cpu(ctx: Any, *operands: Any, program: Program) -> Any:
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
 batching.primitive_batchers[_primitive] = _batch
-jet_rules[_primitive] = jet.rule(apply)
+private.register_jet_rule(_primitive, jet.rule(apply))
 mlir.register_lowering(_primitive, _lower)
 mlir.register_lowering(_primitive, _lower_on_cpu, platform="cpu")

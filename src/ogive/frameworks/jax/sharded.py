@@ -25,14 +25,6 @@ def varying_alike(values: Sequence[jax.Array]) -> list[jax.Array]:
     ]
 
 
-def is_shared(ctx: Any) -> bool:
-    """Whether the compiler may split the operation that is being lowered among devices."""
-    axes = ctx.module_context.axis_context
-    if hasattr(axes, "mesh"):  # inside shard_map, where each device has whole arrays of its own
-        return set(axes.manual_axes) != set(axes.mesh.axis_names)
-    return getattr(axes, "num_devices", 1) > 1
-
-
 def is_explicit(ctx: Any) -> bool:
     return any(aval.sharding.mesh.explicit_axes for aval in ctx.avals_in)
 

@@ -8,45 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _is_torch_function_mode_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
+from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_dynamo_compiling
 
 import ogive.frameworks.torch as adapter
-from ogive.frameworks.torch import kept, kernels
+from ogive.frameworks.torch import kept, kernels, private
 from ogive.frameworks.torch.kept import Dropped
+from ogive.frameworks.torch.private import is_eager
 from ogive.frameworks.views import Views, inward, outward
 from ogive.graph.program import Program
 from ogive.graph.split import Split, on_arrays
-
-
-def is_eager() -> bool:
-    """Whether nothing is watching or transforming torch's operations."""
-    return not (
-        _are_functorch_transforms_active()
-        or _len_torch_dispatch_stack()
-        or _is_tracing()
-        or forward_ad._current_level >= 0
-        or (_is_torch_function_mode_enabled() and is_watched())
-    )
-
-
-def is_watched() -> bool:
-    """Whether a mode sees torch's operations, before autograd or after it."""
-    is_early = torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
-    return is_early or _len_torch_dispatch_stack() > 0
-
-
-def is_reached() -> bool:
-    """Whether operators go through their autograd rules, as they do not in inference mode."""
-    key = torch._C.DispatchKey.AutogradFunctionality
-    return not torch._C._dispatch_tls_is_dispatch_key_excluded(key)
 
 
 def apply_directly(
@@ -73,13 +44,13 @@ def record(
     program: Program, compute: Callable[[], Sequence[Tensor]], values: Sequence[Any]
 ) -> Sequence[Tensor]:
     """`compute()`, with the derivatives of `program` at one level of torch.func or of autograd."""
-    modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+    modes = torch.is_grad_enabled(), private.is_forward_grad_enabled()
 
     def for_outer_levels() -> Sequence[Tensor]:  # a Function turns both off while it computes
-        with torch.set_grad_enabled(modes[0]), forward_ad._set_fwd_grad_enabled(modes[1]):
+        with torch.set_grad_enabled(modes[0]), private.set_forward_grad_enabled(modes[1]):
             return compute()
 
-    with enable_single_level_autograd_function():
+    with private.allowing_one_level():
         return _apply_one_level((program, ()), for_outer_levels, *values)
 
 
@@ -229,13 +200,12 @@ class _OneLevel(torch.autograd.Function):
         (program, _), _, values = _saved(ctx)
         program = program.jvp(tuple(tangent is not None for tangent in tangents[2:]))
         # torch has turned forward mode off here, which would hide this rule from outer levels.
-        with forward_ad._set_fwd_grad_enabled(True):
-            inputs = [v if type(v) is float else torch._unpack_dual(v, 0)[0] for v in values]
+        with private.set_forward_grad_enabled(True):
+            inputs = [v if type(v) is float else unpack_dual(v, level=0)[0] for v in values]
             inputs += [tangent for tangent in tangents if tangent is not None]
             return tuple(adapter.routes.run(program, inputs))
 
 
 # torch wraps both directions in Python, to dispatch for torch.func, which is done by now.
-_apply_direct = super(torch.autograd.Function, _Direct).apply
-_apply_one_level = super(torch.autograd.Function, _OneLevel).apply
-_Direct._backward_cls.apply = _backward
+_apply_direct, _apply_one_level = private.bare_apply(_Direct), private.bare_apply(_OneLevel)
+private.shorten_backward(_Direct, _backward)

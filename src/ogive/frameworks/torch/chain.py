@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ogive import frameworks
-from ogive.frameworks.torch import autograd, kernels
+from ogive.frameworks.torch import autograd, kernels, private
 from ogive.graph.program import Program, ProgramFamily, Shape
 from ogive.memo import memoized
 from ogive.targets import geometry
@@ -81,7 +81,7 @@ class _Chain(torch.autograd.Function):
 
 def _is_plain(cotangent: Tensor) -> bool:
     """Whether nothing differentiates, batches or watches the backward pass."""
-    is_batched = torch._C._functorch.is_legacy_batchedtensor(cotangent)
+    is_batched = private.is_batched_by_autograd(cotangent)
     is_watched = torch.is_grad_enabled() or not autograd.is_eager()
     return type(cotangent) is Tensor and not is_batched and not is_watched
 

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from ogive.frameworks import numpy as numpy_adapter
-from ogive.frameworks.torch import autograd, conversions, operator, routes
+from ogive.frameworks.torch import autograd, conversions, operator, private, routes
 from ogive.graph.program import ProgramFamily
 
 _NUMBERS = (int, float)
@@ -32,13 +33,15 @@ def in_graph(key: str, signature: Hashable, *values: Any) -> Sequence[Tensor]:
     if autograd.is_eager() and any(map(_has_tangent, values)):
         # A graph that runs as it is enters forward mode without telling Python.
         inputs, _ = conversions.convert(values)
+        if not private.HAS_OPERATOR_RULES:
+            return tuple(routes.by_public_names(program, inputs))
         plain = [each.detach() if isinstance(each, Tensor) else each for each in inputs]
         return autograd.record(program, lambda: routes.run(program, plain), inputs)
     return tuple(routes.run(program, values))
 
 
 def _has_tangent(value: Any) -> bool:
-    return isinstance(value, Tensor) and torch._unpack_dual(value, 0)[1] is not None
+    return isinstance(value, Tensor) and forward_ad.unpack_dual(value, level=0)[1] is not None
 
 
 @torch.compiler.allow_in_graph

@@ -51,7 +51,7 @@ def apply(original: Program, values: Sequence[Any]) -> Sequence[Tensor]:
         return [values[0].max(-1, keepdim=True).values]
     original, values = weights.folded(original, values, weights=is_onnx)
     if not is_for_deployment():
-        return _with_derivatives(original, values)
+        return with_derivatives(original, values)
     is_double = values[0].dtype == torch.float64
     if not (is_onnx and is_double):
         numbers = {var(i): value for i, value in enumerate(values) if type(value) is float}
@@ -63,12 +63,12 @@ def apply(original: Program, values: Sequence[Any]) -> Sequence[Tensor]:
         dialect = _ONNX_64 if is_double or "precise" in original.operations else _ONNX
         return namespace.evaluate(original, values, _Onnx(values[0].device, dialect))
     if "detach" not in _differentiable(original, _moving(values)).operations:
-        return _with_derivatives(original, values)
+        return with_derivatives(original, values)
     results = namespace.evaluate(original, values, _Aten(values[0].device, _ATEN))
     return [result - _without_derivative(values).to(result.dtype) for result in results]
 
 
-def _with_derivatives(original: Program, values: Sequence[Any]) -> Sequence[Tensor]:
+def with_derivatives(original: Program, values: Sequence[Any]) -> Sequence[Tensor]:
     """The outputs, from operators whose own derivatives add up to ours."""
     plain = _differentiable(original, _moving(values))
     results = namespace.evaluate(plain, values, _Aten(values[0].device, _ATEN))

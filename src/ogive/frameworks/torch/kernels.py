@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from ogive.frameworks.forks import is_forked
-from ogive.frameworks.torch import kept
+from ogive.frameworks.torch import kept, private
 from ogive.frameworks.torch.kept import Dropped
 from ogive.frameworks.views import Views, inward, outward
 from ogive.graph.program import Program
@@ -158,8 +157,8 @@ class Launch(abc.ABC):
 
 def _allocator(layout: Layout, device: torch.device) -> Callable[[], Tensor]:
     shape, strides, dtype = layout.shape, layout.strides, BY_NAME[layout.dtype]
-    if device.type == "cpu":  # as Inductor's code does, which takes half the time
-        return functools.partial(_empty_strided_cpu, shape, strides, dtype)
+    if device.type == "cpu":
+        return functools.partial(private.empty_on_cpu, shape, strides, dtype)
     return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
@@ -186,7 +185,7 @@ def _team(threads: int) -> bytes:
     """torch's own OpenMP threads, so that two pools never compete for the processors."""
     from ogive.targets.cpu import runtime
 
-    library = ctypes.CDLL(torch._C.__file__)
+    library = private.LIBRARY_PATH and ctypes.CDLL(private.LIBRARY_PATH)
     if not hasattr(library, "GOMP_parallel") or is_forked():  # a fork loses OpenMP's threads
         return runtime.own_team(threads)
     parallel, rank = map(runtime.address_of, (library.GOMP_parallel, library.omp_get_thread_num))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import ogive.frameworks.torch as adapter
 from ogive.frameworks import batching
-from ogive.frameworks.torch import autograd, kept, kernels, namespace
+from ogive.frameworks.torch import autograd, kept, kernels, namespace, private
 from ogive.graph.program import Program, Shape, find
 from ogive.graph.split import Split
 from ogive.targets import geometry, handover
@@ -32,7 +32,7 @@ _in_graphs: dict[
 
 
 def run(program: Program, values: Sequence[Any]) -> Sequence[Tensor]:
-    if autograd.is_watched():
+    if private.is_watched():
         pinned(program.key)
     places = [i for i, value in enumerate(values) if type(value) is float]
     tensors = [value for value in values if type(value) is not float]
@@ -55,10 +55,10 @@ def _differentiable(keys: Any, *arguments: Any) -> Sequence[Tensor]:
         return autograd.record_split(program, _training(split, values), values)
 
     def compute() -> Sequence[Tensor]:
-        with torch._C._AutoDispatchBelowAutograd():
+        with private.below_autograd():
             if adapter.routes.is_better_inline(program, values):
                 return namespace.evaluate(program, values)
-            return _OPERATOR.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+            return _OPERATOR.redispatch(keys & private.KEYS_BELOW_AUTOGRAD, *arguments)
 
     return autograd.record(program, compute, values)
 
@@ -87,14 +87,14 @@ def _batched_by_autograd(key: str, inferring: bool, tensors: list[Tensor], *rest
     """The rule for the older vmap, which grad(is_grads_batched=True) uses. It has no way to ask
     for a tensor's level, but taking off a level that it lacks gives the size that is passed."""
     for level in range(1, _LEVELS):
-        stacks = [torch._remove_batch_dim(tensor, level, 0, 0) for tensor in tensors]
+        stacks = [private.remove_batch_dim(tensor, level, 0, 0) for tensor in tensors]
         if size := max(map(len, stacks)):
             break
     axes = [0 if len(stack) else None for stack in stacks]
     tensors = [stack if len(stack) else t for stack, t in zip(stacks, tensors, strict=True)]
     info = SimpleNamespace(batch_size=size)
     outputs, _ = _batched(info, (None, None, axes), key, inferring, tensors, *rest)
-    return [torch._add_batch_dim(output, 0, level) for output in outputs]
+    return [private.add_batch_dim(output, 0, level) for output in outputs]
 
 
 def _merge(values: list[Any], numbers: list[float], places: list[int]) -> list[Any]:
@@ -151,16 +151,14 @@ def _memory_order(values: Sequence[Any], full: Shape) -> list[int]:
     """That of the kernel. Where a size depends on data, all symbols count as one typical size."""
     tensors = [value for value in values if type(value) is not float]
     lists = [full, *(each for tensor in tensors for each in (tensor.shape, tensor.stride()))]
-    if any(isinstance(n, torch.SymInt) and not n.node.has_hint() for each in lists for n in each):
+    if any(private.first_size(n) is None for each in lists for n in each):
         lists = [tuple(map(_typical, each)) for each in lists]
     pairs = zip(lists[1::2], lists[2::2], strict=True)
     return geometry.memory_order([geometry.Layout("", tuple(n), s) for n, s in pairs], lists[0])
 
 
 def _typical(size: Any) -> int:
-    if not isinstance(size, torch.SymInt):
-        return size
-    return int(size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, _TYPICAL_SIZE)))
+    return private.size_with_symbols_at(size, _TYPICAL_SIZE)
 
 
 _library.impl("run", _compute, "CompositeExplicitAutograd")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.fx import Proxy
 
 from ogive.frameworks.torch import (
@@ -18,6 +19,7 @@ from ogive.frameworks.torch import (
     kernels,
     namespace,
     operator,
+    private,
     sharded,
     standard,
 )
@@ -41,7 +43,9 @@ def run(program: Program, values: Sequence[Any]) -> Sequence[Any]:
         results = sharded.apply(run, program, values)
     elif export.is_active():
         results = export.apply(program, values)
-    elif not autograd.is_reached() and is_better_inline(program, values):
+    elif not private.HAS_OPERATOR_RULES:
+        results = by_public_names(program, values)
+    elif not private.is_autograd_reached() and is_better_inline(program, values):
         results = namespace.evaluate(program, values)  # elsewhere the operator's rule does this
     else:
         results = operator.run(program, values)
@@ -57,12 +61,28 @@ def run_on_views(program: Program, values: Sequence[Any], views: Views) -> Seque
     return None
 
 
+def by_public_names(program: Program, values: Sequence[Any]) -> Sequence[Tensor]:
+    """The outputs as standard operators, in a torch that lacks what our operator's rules need."""
+    _warn_of_missing_names()
+    return export.with_derivatives(program, values)
+
+
+@functools.cache
+def _warn_of_missing_names() -> None:
+    warnings.warn(
+        f"torch {torch.__version__} lacks {', '.join(private.MISSING)}. Under transforms and "
+        "compilers, ogive then runs as torch's own operations, which is slower. Upgrade ogive.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
 def split_for_compiler(program: Program, values: Sequence[Any]) -> Split | None:
     """The halves that a compiler should get, chosen for the sizes that it was first given."""
     wanted = tuple(type(value) is not float and value.requires_grad for value in values)
     if not (torch.compiler.is_compiling() and torch.is_grad_enabled() and any(wanted)):
         return None
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if private.are_transforms_active() or private.is_in_forward_mode():
         return None
     layouts = [NUMBER if type(value) is float else _first_layout(value) for value in values]
     if any(None in layout.shape + layout.strides for layout in layouts):
@@ -79,16 +99,13 @@ def split_for_compiler(program: Program, values: Sequence[Any]) -> Split | None:
 
 def _first_layout(tensor: Tensor) -> Layout:
     """With None for a size that depends on data."""
-    shape, strides = (
-        tuple(n.node.hint if isinstance(n, torch.SymInt) else n for n in each)
-        for each in (tensor.shape, tensor.stride())
-    )
-    return Layout(kernels.DTYPES[tensor.dtype], shape, strides)
+    shape, strides = (tuple(map(private.first_size, n)) for n in (tensor.shape, tensor.stride()))
+    return Layout(kernels.DTYPES[tensor.dtype], cast(Any, shape), cast(Any, strides))
 
 
 def is_better_inline(program: Program, values: Sequence[Any]) -> bool:
     """Whether a compiler should get the value as operators, once autograd has our rules."""
-    if not torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    if not torch.compiler.is_compiling() or private.are_transforms_active():
         return False
     tensors = [value for value in values if type(value) is not float]
     if all(tensor.ndim == 0 for tensor in tensors):  # as in a kernel's template: flex attention

@@ -13,6 +13,7 @@ from torch.fx import Node as FxNode
 from torch.fx.node import map_arg
 
 from ogive.frameworks import numpy as numpy_adapter
+from ogive.frameworks.torch import private
 from ogive.graph.node import const, var
 from ogive.graph.program import Program, program
 from ogive.graph.walk import precise_values, rewrite
@@ -51,36 +52,23 @@ def folded(original: Program, values: Sequence[Any], *, weights: bool) -> tuple[
 def _weight(tensor: Tensor) -> np.ndarray | None:
     """The value of a traced tensor that comes from parameters and buffers alone."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
-    from torch.utils._python_dispatch import _disable_current_modes
 
-    try:  # torch offers no public way from a fake tensor back to the real one
+    @torch.no_grad()
+    def read(node: FxNode | None, sources: dict[FxNode, Tensor]) -> np.ndarray | None:
+        real = _replay(node, sources) if node else tensor
+        is_weight = node or _is_weight_in_jit_trace(tensor)
+        return np.array(real.tolist()).reshape([*map(int, real.shape)]) if is_weight else None
+
+    try:
         mode = get_proxy_mode()
-        node, sources = _origin(tensor, mode.tracer) if mode else (None, {})
-        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
-            real = _replay(node, sources) if node else tensor
-            is_weight = node or _is_weight_in_jit_trace(tensor)
-            return np.array(real.tolist()).reshape([*map(int, real.shape)]) if is_weight else None
+        found = private.origin(tensor, mode) if mode else (None, {})
+        return private.untraced(lambda: read(*found))
     except (AttributeError, KeyError):  # it depends on an input, or torch has changed
         return None
 
 
 def _is_weight_in_jit_trace(tensor: Tensor) -> bool:
     return torch.jit.is_tracing() and isinstance(tensor, nn.Parameter)
-
-
-def _origin(tensor: Any, tracer: Any) -> tuple[FxNode, dict[FxNode, Tensor]]:
-    """The tensor's node in the graph so far, and the real tensors behind the model's state."""
-    converter = tensor.fake_mode.fake_tensor_converter.meta_converter
-    inputs = {id(each.fake) for each in tensor.fake_mode.shape_env.tracked_fakes}
-    sources = {}
-    for real, number in converter.describer.lookup_tensor.items():
-        fake = converter.tensor_memo.get(number)
-        is_state = (
-            fake is not None and id(fake) not in inputs and type(real) in (Tensor, nn.Parameter)
-        )
-        if is_state and fake in tracer.tensor_tracker:
-            sources[tracer.tensor_tracker[fake].proxy.node] = real
-    return tracer.tensor_tracker[tensor].proxy.node, sources
 
 
 def _replay(node: FxNode, known: dict[FxNode, Any]) -> Any:
