@@ -9,6 +9,7 @@ from ogive.formulas.formula import Real
 from ogive.frameworks.views import SAME, View
 from ogive.graph import ops, rows
 from ogive.graph.node import select
+from ogive.graph.program import Program
 
 
 @activation
@@ -20,6 +21,11 @@ def _unit_norm(w: Real) -> Real:
 @activation
 def _centred_unit_norm(w: Real) -> Real:
     return _unit_norm(w - rows.mean(w))
+
+
+def unit_program(*, centre: bool) -> Program:
+    """`unit_weights` of a matrix with the outputs first."""
+    return (_centred_unit_norm if centre else _unit_norm)._along.program(((), 0, ()))
 
 
 def unit_weights(w: Real, *, outputs_first: bool, centre: bool) -> Real:

@@ -60,7 +60,7 @@ class Split:
 def split(program: Program, wanted: tuple[bool, ...], options: Options) -> Split | None:
     """The pair for the gradients of the `wanted` inputs, or None if the plain vjp is as good."""
     vjp = program.vjp(wanted, (True,) * len(program.outputs))
-    values, gradients = _plain(program.outputs), _plain(vjp.outputs)
+    values, gradients = without_steering(program.outputs), without_steering(vjp.outputs)
     kept: dict[Node, Extent] = {}
     if options.channels:
         kept |= dict.fromkeys(precise_values(gradients), Extent.CHANNEL)
@@ -94,7 +94,7 @@ def split(program: Program, wanted: tuple[bool, ...], options: Options) -> Split
     )
 
 
-def _plain(roots: Sequence[Node]) -> list[Node]:
+def without_steering(roots: Sequence[Node]) -> list[Node]:
     """Without what only steers derivatives, so that equal values are one node."""
     inlined = inline_calls(roots)
     precise = {node: node for node in precise_values(inlined)}

@@ -1,5 +1,6 @@
 """How a layer's parameters line up with the channels of its inputs."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -44,6 +45,12 @@ def views(
         view = _TRAILING_ONES[after + 1] if is_coarser else per_channel
         found += (view,) * len(value) if type(f.defaults[name]) is tuple else (view,)
     return found + (whole,) * (f.outputs or 1)
+
+
+@functools.cache
+def views_of_arrays(count: int, after: int) -> Views:
+    """`views` for one input, one output and this many arrays with a value for each channel."""
+    return (SAME, *[_TRAILING_ONES[after]] * count, SAME) if after else ()
 
 
 def should_split(f: Formula, features: int, groups: int) -> bool:

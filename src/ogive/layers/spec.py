@@ -1,11 +1,13 @@
 """The static description of a layer, and its call."""
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from ogive.formulas import Formula, GatedUnit
 from ogive.frameworks.views import Views
+from ogive.graph.program import Program
 from ogive.layers import channels
 from ogive.layers.storage import Defaults, Readings, reader
 
@@ -44,13 +46,34 @@ class Spec:
         """The names of the arrays that a call takes."""
         return [name for name in self.function.inputs if name not in dict(self.fixed)]
 
-    @property
+    @functools.cached_property
     def keeps_its_input(self) -> bool:
         """Whether one output follows from one input that the backward pass holds anyway."""
         f = self.function
         if len(f.inputs) > 1 or f.outputs is not None:
             return False
         return bool(self.learned) or not f._family.program(()).is_cheap
+
+    @functools.cached_property
+    def as_program(self) -> tuple[Program, tuple[float, ...]] | None:
+        """A layer of one number as a program of x, its arrays and these numbers."""
+        f, names = self.function, (*self.learned, *self.fixed_per_channel, *self.fixed)
+        if not f._is_plain or self.groups is not None:
+            return None
+        return f._family.program(tuple(dict(names))), tuple(dict(self.fixed).values())
+
+    def views_for_program(self, shape: Sequence[int]) -> Views | None:
+        """Those of `as_program` for an x of this shape, or None if that needs `apply`."""
+        rank, axis = len(shape), self.axis
+        if self.features is None:
+            return () if rank else None
+        if not -rank <= axis < rank or shape[axis] != self.features:
+            return None
+        count = len(self.learned) + len(self.fixed_per_channel) + len(self.fixed)
+        return channels.views_of_arrays(count, ~axis % rank)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def apply(self, x: Array, arrays: dict[str, Array], others: Sequence[Array] = ()) -> Any:
         """Compute the layer. `arrays` has the learned and the fixed per-channel values, and

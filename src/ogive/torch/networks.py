@@ -1,11 +1,14 @@
 """The layers around a normalized activation, which keep its input standard normal."""
 
+import functools
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from ogive.formulas.rows import unit_weights
+from ogive.formulas.rows import unit_program, unit_weights
+from ogive.frameworks.torch import chain
+from ogive.graph.chain import Chain
 from ogive.layers import recipe
 from ogive.layers.arguments import Function
 from ogive.layers.recipe import residual
@@ -127,6 +130,15 @@ class UnitLinear(_UnitWeights):
         super().__init__(*sizes, device=device, dtype=dtype, init_norm=init_norm, centre=centre)
         if bias:
             self.register_forward_pre_hook(_keep_off_fast_path)
+
+    def _compute(self, x: Tensor, arrays: dict[str, Any]) -> Tensor:
+        bias, width = arrays["bias"], self.out_features
+        if chain.takes(x, self.in_features, width) and (bias is None or bias.dtype is x.dtype):
+            alone = functools.partial(chain.run, Chain(unit_program(centre=self.centre)))
+            y = recomputing.without_keeping(x, alone, width, [arrays["weight"]])
+            if y is not None:
+                return y if bias is None else y.add_(bias)
+        return super()._compute(x, arrays)
 
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return nn.functional.linear(x, weight, bias)
@@ -260,8 +272,7 @@ class MLP(nn.Module):
         self.head = ZeroLinear(width, out_features, **where)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = stack.run_together(self.hidden, UnitLinear, x)
-        return self.head(self.hidden(x) if y is None else y)
+        return self.head(stack.run_together(self.hidden, UnitLinear, x))
 
 
 class ZeroLinear(nn.Linear):

@@ -5,12 +5,13 @@ The activation keeps its own input anyway, so that halves what a network holds b
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from ogive.frameworks.torch import private
 from ogive.layers.spec import Spec
@@ -19,29 +20,34 @@ _FEWEST_ENTRIES = 1 << 15  # below it, the bookkeeping would cost more than a pa
 
 
 class _Recipe(NamedTuple):
-    compute: Callable[[Tensor, Any], Tensor]
+    compute: Callable[..., Any]
+    spec: Spec
     x: Tensor
     arrays: Mapping[str, Tensor]
     versions: list[int]  # of the output, x and the arrays
+    output: weakref.ref[Tensor]  # whose end removes the recipe
 
 
-_recipes = WeakTensorKeyDictionary()
+_recipes: dict[int, _Recipe] = {}  # by the id of the output
 
 
-def remember(y: Any, spec: Spec, x: Tensor, arrays: Mapping[str, Tensor]) -> None:
-    """Note that y is `spec.apply(x, arrays)`."""
+def remember(
+    y: Any, compute: Callable[..., Any], spec: Spec, x: Tensor, arrays: Mapping[str, Tensor]
+) -> None:
+    """Note that y is `compute(spec, x, arrays)`."""
     if _is_worth_it(y) and type(x) is Tensor and spec.keeps_its_input:
-        _recipes[y] = _Recipe(spec.apply, x, arrays, _versions(y, x, *arrays.values()))
+        output = weakref.ref(y, functools.partial(_recipes.pop, id(y)))
+        _recipes[id(y)] = _Recipe(compute, spec, x, arrays, _versions(y, x, *arrays.values()), output)
 
 
-def without_keeping(y: Tensor, layer: Callable[..., Tensor], *args: Any) -> Tensor:
+def without_keeping(y: Tensor, layer: Callable[..., Any], *args: Any) -> Any:
     """`layer(y, *args)`, where autograd saves what y was computed from in place of y."""
-    recipe = _recipes.get(y) if _is_worth_it(y) else None
+    recipe = _recipes.get(id(y)) if _is_worth_it(y) else None
     if recipe is None or recipe.versions != _versions(y, recipe.x, *recipe.arrays.values()):
         return layer(y, *args)
     # Only the innermost hooks count, so a user's own, as for checkpointing, are called from ours.
     pack, unpack = private.saved_tensors_hooks(False) or (_checked, _unchecked)
-    address, (compute, x, arrays, _) = y.data_ptr(), recipe
+    address, (compute, spec, x, arrays, *_) = y.data_ptr(), recipe
     inputs = [x]  # which the hooks must let go of, as they live as long as the graph
     held = [_checked(array) for array in arrays.values()]
 
@@ -59,7 +65,9 @@ def without_keeping(y: Tensor, layer: Callable[..., Tensor], *args: Any) -> Tens
         for each in held:
             _unchecked(each)
         with torch.enable_grad():  # the same route as before gives the same bits
-            return compute(saved.detach(), arrays).detach().as_strided(*layout[:2])
+            again = compute(spec, saved.detach(), arrays)
+            again = spec.apply(saved.detach(), dict(arrays)) if again is None else again
+        return again.detach().as_strided(*layout[:2])
 
     try:
         with torch.autograd.graph.saved_tensors_hooks(pack_recipe, unpack_recipe):

@@ -136,16 +136,22 @@ def _recorded_backward(
     source, which = (
         (split.backward, None) if split is not None and split.dropped else (program, wanted)
     )
-    if is_dynamo_compiling():  # compiled autograd
-        import ogive.frameworks.torch.dynamo as dynamo
-
-        results = dynamo.vjp_in_graph(source.key, which, given, *inputs)
-    else:
-        results = adapter.routes.run(backward_program(source, which, given), inputs)
+    results = run_recorded(source, which, given, inputs)
     if views:
         own = [view for view, want in zip(views, wanted, strict=False) if want]
         results = [outward(r, view, torch.movedim) for r, view in zip(results, own, strict=True)]
     return _spread(results, wanted)
+
+
+def run_recorded(
+    source: Program, wanted: Any, given: tuple[bool, ...], inputs: Sequence[Any]
+) -> Sequence[Tensor]:
+    """The results of `backward_program`, in a way that torch can differentiate and trace."""
+    if is_dynamo_compiling():  # compiled autograd
+        import ogive.frameworks.torch.dynamo as dynamo
+
+        return dynamo.vjp_in_graph(source.key, wanted, given, *inputs)
+    return adapter.routes.run(backward_program(source, wanted, given), inputs)
 
 
 def backward_program(source: Program, wanted: Any, given: tuple[bool, ...]) -> Program:

@@ -1,123 +1,166 @@
-"""Matrix products and an activation in turn, many times over, as one autograd node.
+"""Small unit layers and their activations, any number of them, as one autograd node.
 
-In a narrow network a layer's arithmetic takes less time than torch needs to record it. Here a layer
-costs one product and one kernel each way, and the weights' gradients are one batched product.
+In a narrow network a layer's arithmetic takes less time than torch needs to record it.
 """
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ogive import frameworks
 from ogive.frameworks.torch import autograd, kernels, private
-from ogive.graph.program import Program, ProgramFamily, Shape
-from ogive.memo import memoized
-from ogive.targets import geometry
-from ogive.targets.cpu.call import Call
+from ogive.graph.chain import Chain
+from ogive.graph.program import Program, Shape
+from ogive.targets.geometry import dense
+
+MOST_WEIGHTS = 1 << 16  # in one layer
+_MOST_PRODUCTS = 1 << 24  # in one layer. Beyond these, Python's share is small.
+_DTYPES = (torch.float32, torch.float64)
+_CPU = torch.device("cpu")
+_PLAIN = frozenset(kernels.PLAIN)
+_traits = operator.attrgetter("dtype", "shape", "is_cpu")
 
 
-def chain(
-    family: ProgramFamily, first: Tensor, weights: Tensor, params: Sequence[Tensor]
-) -> Tensor:
-    """The last of y = f(h, *params[l]), where h is `first` and then y @ weights[l − 1].T.
+def takes(x: Tensor, fan_in: int, width: int) -> bool:
+    """Whether a layer of this size gains on x, and nothing could tell the difference."""
+    if torch.compiler.is_compiling() or type(x) not in kernels.PLAIN or not private.is_eager():
+        return False
+    if not x.is_cpu or x.dtype not in _DTYPES or x.layout is not torch.strided or x.is_nested:
+        return False
+    is_small = 0 < x.numel() * width <= _MOST_PRODUCTS and fan_in * width <= MOST_WEIGHTS
+    fits = is_small and x.ndim > 0 and x.shape[-1] == fan_in
+    return fits and not torch.is_autocast_enabled("cpu")
 
-    `first` is (batch, width), `weights` (layers − 1, width, width), and each of `params` (layers,
-    width). All are plain CPU tensors of one dtype. `family.program(False)` is f, and
-    `family.program(True)` its vjp in all inputs.
+
+def run(chain: Chain, x: Tensor, width: int, parameters: Sequence[Any]) -> Tensor | None:
+    """The last layer's output, for an x that it `takes`; or None if a parameter is unusual.
+
+    `parameters` has each layer's weights, and then its arrays.
     """
-    return _Chain.apply(family, first, weights, *params)
+    x, depth = x.resolve_neg().contiguous(), len(parameters) // (1 + chain.arrays)
+    is_training = torch.is_grad_enabled() and any(map(_requires_grad, (x, *parameters)))
+    launch = _launch(chain, x.dtype, x.shape, width, depth, is_training)
+    if not (launch and (addresses := launch.addresses(parameters)) and x.data_ptr()):
+        return None
+    if not is_training:
+        return launch.forward(x, addresses)[0]
+    return _apply((launch, addresses), x, *parameters)
 
 
-class _Chain(torch.autograd.Function):
+def _requires_grad(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad
+
+
+class _Launch:
+    """Runs a chain on tensors of fixed shapes."""
+
+    def __init__(
+        self, chain: Chain, dtype: torch.dtype, shape: Shape, width: int, depth: int, training: bool
+    ) -> None:
+        from ogive.targets.cpu.chain import ChainCall  # which loads the compiler of kernels
+
+        *batch, fan_in = shape
+        self.chain, name, arrays = chain, kernels.DTYPES[dtype], [(width,)] * chain.arrays
+        self._call = ChainCall(chain, name, (prod(batch), fan_in), width, depth, training)
+        shapes = [(width, fan_in), *arrays] + [(width, width), *arrays] * (depth - 1)
+        self._expected = [(dtype, each, True) for each in shapes]
+        self._new_x, self._new_y, self._new_kept, *self._new_gradients = (
+            kernels.allocator(dense(name, each, range(len(each))), _CPU)
+            for each in (tuple(shape), (*batch, width), (self._call.kept_size,), *shapes)
+        )
+
+    def addresses(self, parameters: Sequence[Any]) -> list[int]:
+        """Empty unless all are plain arrays as planned, in C order."""
+        if not _PLAIN.issuperset(map(type, parameters)):
+            return []
+        try:
+            if list(map(_traits, parameters)) != self._expected:
+                return []
+            addresses = list(map(Tensor.data_ptr, parameters))
+        except RuntimeError:  # it has no memory of its own, as a sparse tensor
+            return []
+        is_dense = all(map(Tensor.is_contiguous, parameters)) and all(addresses)
+        return addresses if is_dense and not any(map(Tensor.is_neg, parameters)) else []
+
+    def forward(self, x: Tensor, addresses: Sequence[int]) -> tuple[Tensor, Tensor]:
+        y, kept = self._new_y(), self._new_kept()
+        self._call.forward(x.data_ptr(), kept.data_ptr(), y.data_ptr(), addresses, kernels.team())
+        return y, kept
+
+    def backward(
+        self, tensors: Sequence[Tensor], addresses: Sequence[int], is_x_wanted: bool
+    ) -> list[Any]:
+        """The gradients, from x, what was kept and the cotangent."""
+        to_x, gradients = self._new_x() if is_x_wanted else None, [n() for n in self._new_gradients]
+        results = [0 if to_x is None else to_x.data_ptr(), *map(Tensor.data_ptr, gradients)]
+        x, kept, cotangent = map(Tensor.data_ptr, tensors)
+        self._call.backward(x, kept, cotangent, addresses, results, kernels.team())
+        return [to_x, *gradients]
+
+
+@functools.lru_cache(maxsize=64)  # few, as each holds a record of all its layers
+def _launch(chain: Chain, *sizes: Any) -> _Launch | None:
+    return _Launch(chain, *sizes) if kernels.has_kernels(chain.unit, _CPU, 1) else None
+
+
+class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, family: ProgramFamily, first: Tensor, weights: Tensor, *given: Tensor
-    ) -> Any:
-        params = [each.contiguous() for each in given]
-        layers, (batch, width) = len(weights) + 1, first.shape
-        is_kept = any(ctx.needs_input_grad)
-        inputs = first.new_empty(layers if is_kept else 1, batch, width)
-        rows = inputs.unbind() * (1 if is_kept else layers)
-        rows[0].copy_(first)
-        y = torch.empty_like(rows[0])
-        run, team = _call(family.program(False), y, len(params), 0).run, kernels.team()
-        columns = [[h.data_ptr() for h in rows], *map(_addresses, params), [y.data_ptr()] * layers]
-        steps = map(list, zip(*columns, strict=True))
-        run(next(steps), team)
-        for addresses, weight, h in zip(steps, weights.mT.unbind(), rows[1:], strict=True):
-            torch.mm(y, weight, out=h)
-            run(addresses, team)
-        ctx.family = family
-        ctx.save_for_backward(inputs, first, weights, *given)
+    def forward(ctx: Any, ready: tuple[_Launch, list[int]], x: Tensor, *parameters: Any) -> Tensor:
+        y, kept = ready[0].forward(x, ready[1])
+        ctx.ready = ready
+        ctx.save_for_backward(x, kept, *parameters)
         return y
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, first, weights, *params = ctx.saved_tensors
-        if is_dynamo_compiling() or not _is_plain(cotangent):
-            return None, *_recorded_backward(ctx.family, cotangent, first, weights, params)
-        inputs, params = inputs.contiguous(), [each.contiguous() for each in params]
-        cotangent = cotangent.clone(memory_format=torch.contiguous_format)
-        slopes, sums = torch.empty_like(inputs), [torch.empty_like(each) for each in params]
-        run, team = _call(ctx.family.program(True), cotangent, len(params), 1).run, kernels.team()
-        reads = [*map(_addresses, (inputs, *params)), [cotangent.data_ptr()] * len(inputs)]
-        steps = [*map(list, zip(*reads, *map(_addresses, (slopes, *sums)), strict=True))]
-        layers = zip(steps[1:], slopes[1:].unbind(), weights.unbind(), strict=True)
-        for addresses, slope, weight in reversed(list(layers)):
-            run(addresses, team)
-            torch.mm(slope, weight, out=cotangent)
-        run(steps[0], team)
-        to_weights = None
-        if ctx.needs_input_grad[2]:  # the activations' outputs were not kept
-            earlier = [inputs[:-1], *(each[:-1, None] for each in params)]
-            to_weights = torch.bmm(slopes[1:].mT, frameworks.call(ctx.family, False, earlier)[0])
-        return None, slopes[0], to_weights, *sums
+        (launch, addresses), (x, kept, *parameters) = ctx.ready, ctx.saved_tensors
+        if not is_dynamo_compiling() and _is_unobserved(cotangent):
+            if addresses != list(map(Tensor.data_ptr, parameters)):  # hooks have moved them
+                addresses = launch.addresses(parameters)
+            tensors = x.contiguous(), kept.contiguous(), cotangent.resolve_neg().contiguous()
+            if addresses and x.dtype is kept.dtype is cotangent.dtype and cotangent.data_ptr():
+                return None, *launch.backward(tensors, addresses, ctx.needs_input_grad[1])
+        return None, *_recorded_backward(launch.chain, cotangent, x, *parameters)
 
 
-def _is_plain(cotangent: Tensor) -> bool:
+_apply = private.bare_apply(_Node)
+
+
+def _is_unobserved(cotangent: Tensor) -> bool:
     """Whether nothing differentiates, batches or watches the backward pass."""
-    is_batched = private.is_batched_by_autograd(cotangent)
-    is_watched = torch.is_grad_enabled() or not autograd.is_eager()
-    return type(cotangent) is Tensor and not is_batched and not is_watched
+    is_plain = type(cotangent) is Tensor and not private.is_batched_by_autograd(cotangent)
+    return is_plain and not torch.is_grad_enabled() and private.is_eager()
 
 
 def _recorded_backward(
-    family: ProgramFamily, cotangent: Tensor, h: Tensor, weights: Tensor, params: Sequence[Tensor]
+    chain: Chain, cotangent: Tensor, x: Tensor, *parameters: Tensor
 ) -> list[Tensor]:
     """The same gradients from operations that torch can see, beginning with the forward pass."""
-    arguments = list(zip(*[each.unbind() for each in params], strict=True))
-    matrices, inputs, outputs = weights.unbind(), [h], []
-    for weight, own in zip(matrices, arguments, strict=False):
-        outputs.append(frameworks.call(family, False, (inputs[-1], *own))[0])
-        inputs.append(outputs[-1] @ weight.T)
-    to_weights, sums = [], []
-    for layer in reversed(range(len(inputs))):
-        slope, *own_sums = frameworks.call(
-            family, True, (inputs[layer], *arguments[layer], cotangent)
-        )
-        sums.append(own_sums)
-        if layer:
-            to_weights.append(slope.T @ outputs[layer - 1])
-            cotangent = slope @ matrices[layer - 1]
-    return [slope, *[torch.stack([*each][::-1]) for each in (to_weights, *zip(*sums, strict=True))]]
+    each, activation, layers = 1 + chain.arrays, chain.activation, []
+    for start in range(0, len(parameters), each):
+        weight, *arrays = parameters[start : start + each]
+        (unit,) = _value(chain.unit, weight)
+        inputs = [x @ unit.T, *arrays, *chain.numbers] if activation else []
+        layers.append((x, weight, unit, inputs))
+        x = _value(activation, *inputs)[0] if activation else x
+    gradients: list[Tensor] = []
+    for x, weight, unit, inputs in reversed(layers):
+        sums: Sequence[Tensor] = ()
+        if activation:
+            wanted = (True,) * each + (False,) * len(chain.numbers)
+            cotangent, *sums = autograd.run_recorded(activation, wanted, (True,), [*inputs, cotangent])
+        to_unit = cotangent.reshape(-1, len(unit)).T @ x.reshape(-1, x.shape[-1])
+        to_weight = autograd.run_recorded(chain.unit, (True,), (True,), [weight, to_unit])
+        gradients, cotangent = [*to_weight, *sums, *gradients], cotangent @ unit
+    return [cotangent, *gradients]
 
 
-def _addresses(array: Tensor) -> range:
-    """Those of the rows on the first axis."""
-    start, step = array.data_ptr(), array[0].numel() * array.element_size()
-    return range(start, start + len(array) * step, step)
-
-
-def _call(program: Program, array: Tensor, params: int, cotangents: int) -> Call:
-    return _planned(program, kernels.DTYPES[array.dtype], tuple(array.shape), params, cotangents)
-
-
-@memoized
-def _planned(program: Program, dtype: str, shape: Shape, params: int, more: int) -> Call:
-    whole, row = geometry.dense(dtype, shape, (0, 1)), geometry.dense(dtype, shape[1:], (0,))
-    return Call(program, [whole, *[row] * params, *[whole] * more])
+def _value(source: Program, *inputs: Any) -> Sequence[Tensor]:
+    return autograd.run_recorded(source, None, (), inputs)

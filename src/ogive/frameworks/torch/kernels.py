@@ -92,7 +92,7 @@ def _launch(program: Program, views: Views, *signature: Any) -> Launch | None:
         forward = split.forward.memo[_launch](views, *signature)
         dropped = {i: Dropped(*described[i]) for i in split.dropped}
         anchor = Layout("float32", (0,), (kept.mark(split.order),))
-        return Training(split, forward.run, dropped, _allocator(anchor, device))
+        return Training(split, forward.run, dropped, allocator(anchor, device))
 
     launch.training = functools.cache(training)
     return launch
@@ -136,7 +136,7 @@ class Launch(abc.ABC):
 
     def allocate_as(self, outputs: Sequence[Layout]) -> None:
         self.outputs = outputs
-        self._allocators = [_allocator(output, self.device) for output in outputs]
+        self._allocators = [allocator(output, self.device) for output in outputs]
 
     @abc.abstractmethod
     def run(self, arguments: list[Any], inferring: bool) -> tuple[Tensor, ...]:
@@ -155,7 +155,7 @@ class Launch(abc.ABC):
         return outputs
 
 
-def _allocator(layout: Layout, device: torch.device) -> Callable[[], Tensor]:
+def allocator(layout: Layout, device: torch.device) -> Callable[[], Tensor]:
     shape, strides, dtype = layout.shape, layout.strides, BY_NAME[layout.dtype]
     if device.type == "cpu":
         return functools.partial(private.empty_on_cpu, shape, strides, dtype)

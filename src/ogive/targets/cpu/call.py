@@ -18,6 +18,11 @@ _LARGEST_ENTRY = 1 << 20
 _MEMORY_BYTES = 64 << 20
 
 
+def run(code: bytes, arguments: bytes, team: bytes) -> None:
+    if runtime.runner()(code, arguments, team):
+        raise _out_of_memory()
+
+
 class Call:
     """Runs a program on inputs of fixed layouts.
 
@@ -62,8 +67,7 @@ class Call:
             for (i, span), content in zip(self._spans, contents, strict=True):
                 if span:  # read the copy, in case another thread is changing the original
                     arguments[i] = runtime.address_of(content)
-        if self._runner(code, plan.pack(*arguments, ctypes.addressof(block)), team):
-            raise _out_of_memory()
+        run(code, plan.pack(*arguments, ctypes.addressof(block)), team)
         if code is plan.code:
             _memory.add(key, block, plan.block_bytes + sum(span for _, span in self._spans))
 

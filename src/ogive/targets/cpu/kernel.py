@@ -71,24 +71,29 @@ _loaded: Registry[jit.Code] = Registry()
 
 
 def load(kernel: Kernel) -> jit.Code:
-    def build() -> jit.Code:
-        text = source(kernel)
-        return jit.load(text, lambda: (text, "kernel"))
-
-    return _loaded.intern(kernel, build)
+    return _loaded.intern(kernel, lambda: _compiled(kernel))
 
 
-def source(kernel: Kernel) -> str:
-    module = ir.Module()
+def begin() -> ir.IRBuilder:
+    """A builder at the start of a new kernel."""
     signature = ir.FunctionType(ir.VoidType(), [POINTER, INT64, INT64])
-    function = ir.Function(module, signature, "kernel")
+    function = ir.Function(ir.Module(), signature, "kernel")
     function.attributes.add("nounwind")
     function.attributes.alignstack = 64  # or spilled vectors straddle cache lines, and even pages
     entry, start = function.append_basic_block(), function.append_basic_block()
     ir.IRBuilder(entry).branch(start)
-    builder = ir.IRBuilder(start)
-    table, rows, columns = function.args
+    return ir.IRBuilder(start)
 
+
+def finish(builder: ir.IRBuilder) -> jit.Code:
+    builder.ret_void()
+    text = str(builder.module)
+    return jit.load(text, lambda: (text, "kernel"))
+
+
+def _compiled(kernel: Kernel) -> jit.Code:
+    builder = begin()
+    table, rows, columns = builder.function.args
     least = PER_BYTE if any(operand.dtype == PACKED for operand in kernel.operands) else 1
 
     def width(registers: int) -> int:
@@ -115,8 +120,7 @@ def source(kernel: Kernel) -> str:
         whole = builder.and_(columns, INT64(-width(registers)))
         strips = [strip(registers, INT64(0), whole, ragged=False), strip(1, whole, columns)]
         _elementwise(builder, rows, strips)
-    builder.ret_void()
-    return str(module)
+    return finish(builder)
 
 
 def _elementwise(builder: ir.IRBuilder, rows: Value, strips: Sequence[_Strip]) -> None:

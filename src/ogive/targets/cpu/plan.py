@@ -40,17 +40,7 @@ class Plan(Planner):
         self.code = self.record(self.stages)
 
     def record(self, stages: Sequence[Sequence[int]]) -> bytes:
-        header = Header(
-            len(stages),
-            len(self.inputs),
-            len(self.outputs),
-            self.scratch_bytes,
-            runtime.native_function("driver", "work"),
-            runtime.MALLOC,
-            runtime.FREE,
-            runtime.MADVISE,
-        )
-        return runtime.pack(*header, *(word for stage in stages for word in stage))
+        return record(stages, len(self.inputs), len(self.outputs), self.scratch_bytes)
 
     def add_precise(self, work: Work) -> None:
         self.add_elementwise(work)
@@ -136,6 +126,13 @@ class Plan(Planner):
             totals_size=totals[1] // 8,
         )
         self.stages.append([*stage, *words])
+
+
+def record(stages: Sequence[Sequence[int]], inputs: int, outputs: int, scratch_bytes: int) -> bytes:
+    functions = runtime.MALLOC, runtime.FREE, runtime.MADVISE
+    work = runtime.native_function("driver", "work")
+    header = Header(len(stages), inputs, outputs, scratch_bytes, work, *functions)
+    return runtime.pack(*header, *(word for stage in stages for word in stage))
 
 
 def _interleaved(buffers: Sequence[Buffer], steps: Sequence[int]) -> dict[int, int]:

@@ -1,0 +1,52 @@
+"""A stack of layers that differ only in their parameters, as the programs that it is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ogive.graph.node import Node, var
+from ogive.graph.program import FULL, Program, program
+from ogive.graph.split import without_steering
+from ogive.graph.walk import precise_values, rewrite
+from ogive.memo import memoized
+
+
+class Chain(NamedTuple):
+    """Each layer is activation(x @ unit(weight).T, *arrays, *numbers), for arrays per channel."""
+
+    unit: Program
+    activation: Program | None = None  # a lone layer may have none
+    numbers: tuple[float, ...] = ()
+
+    @property
+    def arrays(self) -> int:
+        return self.activation.inputs - 1 - len(self.numbers) if self.activation else 0
+
+
+class Stages(NamedTuple):
+    """An activation with its per-channel values apart, so that all layers get theirs at once."""
+
+    per_channel: Program  # inputs → values. The first input gives only the dtype and the shape.
+    forward: Program  # (inputs, values) → y
+    backward: Program | None  # (inputs, values, cotangent) → the arrays' gradients, then y again
+
+
+@memoized
+def stages(activation: Program, wanted: tuple[bool, ...]) -> Stages:
+    """`wanted` says which inputs get gradients."""
+    count, (y,) = activation.inputs, without_steering(activation.outputs)
+    vjp = activation.vjp(wanted) if any(wanted) else None
+    gradients = without_steering(vjp.outputs) if vjp else []
+    values = precise_values([y, *gradients])
+    inputs = count + len(values)
+    moved = {node: var(i) for i, node in enumerate(values, count)} | {var(count): var(inputs)}
+
+    def on_values(roots: Sequence[Node]) -> list[Node]:
+        return rewrite(roots, replace=moved)
+
+    return Stages(
+        program(count, values),
+        program(inputs, on_values([y])),
+        vjp and program(inputs + 1, on_values([*gradients, y]), (*vjp.shaped_as, FULL)),
+    )
