@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import random
 import weakref
 
 import pytest
@@ -23,7 +24,21 @@ def mlp(f="prelu", dtype=torch.float64, **params):
 
 
 def one_by_one(model):
-    return lambda x: model.head(model.hidden(x))
+    """With torch's own products and norms wherever a layer is as it was made."""
+
+    def run(x):
+        if model.hidden._forward_pre_hooks:
+            return model.head(model.hidden(x))
+        for layer in model.hidden:
+            x = plain_linear(layer, x) if type(layer) is UnitLinear else layer(x)
+        return model.head(x)
+
+    return run
+
+
+def plain_linear(layer, x):
+    weight = layer.weight - layer.weight.mean(1, True) if layer.centre else layer.weight
+    return nn.functional.linear(x, weight / weight.norm(dim=1, keepdim=True), layer.bias)
 
 
 def two_orders(run, x, model):
@@ -53,6 +68,63 @@ def test_layers_run_together_give_the_same_numbers(options):
     assert_close(two_orders(model, x, model), two_orders(one_by_one(model), x, model))
     with torch.inference_mode():
         assert_close(model(x[0, 0]), one_by_one(model)(x[0, 0]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_products_of_any_size_agree_with_torch(dtype):
+    rng = random.Random(0)
+    for _ in range(25):
+        batch, fan_in, width = (rng.choice([1, 2, 5, 16, 33, 64, 100, 131]) for _ in range(3))
+        centre, bias = fan_in > 2 and rng.random() < 0.3, rng.random() < 0.3
+        layer = UnitLinear(fan_in + 1, width, bias, dtype=dtype, centre=centre)
+        x = torch.randn(fan_in + 1, batch, dtype=dtype).T.requires_grad_()
+        cotangent, wrt = torch.randn(width, batch, dtype=dtype).T, [x, *layer.parameters()]
+        got, expected = (
+            (y, *torch.autograd.grad(y, wrt, cotangent)) for y in (layer(x), plain_linear(layer, x))
+        )
+        allowed = 1000 * torch.finfo(dtype).eps
+        assert_close(got, expected, rtol=allowed, atol=allowed)
+
+
+@pytest.mark.parametrize("sizes", [(300, 256, 3, 2), (3, 1, 2, 1), (20, 40, 1, 700)])
+def test_wide_inputs_single_layers_and_large_batches(sizes):
+    fan_in, width, depth, batch = sizes
+    model, x = MLP(fan_in, 2, width, depth, f="tanh").double(), torch.randn(batch, fan_in).double()
+    nn.init.normal_(model.head.weight)
+    got, expected = (
+        (y, torch.autograd.grad(y.sin().sum(), list(model.parameters())))
+        for y in (model(x), one_by_one(model)(x))
+    )
+    assert_close(got, expected)
+
+
+def test_inference_follows_every_change_of_a_parameter():
+    model, x = MLP(5, 2, 64, 4, f="tanh").double().eval(), torch.randn(3, 5).double()
+    with torch.no_grad():
+        for parameter in reversed(list(model.parameters())):
+            before = model(x)
+            parameter.data.numpy().flat[0] += 0.5  # which torch cannot notice
+            assert_close(model(x), one_by_one(model)(x))
+            assert not torch.equal(model(x), before)
+
+
+def test_a_weight_changed_before_the_backward_pass_is_refused():
+    model = mlp("tanh")
+    total = model(torch.randn(3, 5).double()).sum()
+    with torch.no_grad():
+        model.hidden[2].weight.add_(1)
+    with pytest.raises(RuntimeError, match="inplace"):
+        total.backward()
+
+
+@pytest.mark.slow
+def test_compiled_autograd_through_layers_that_run_together():
+    model, x = mlp("tanh"), torch.randn(3, 5, dtype=torch.float64)
+    expected = torch.autograd.grad(one_by_one(model)(x).sum(), list(model.parameters()))
+    total = model(x).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+        total.backward()
+    assert_close([each.grad for each in model.parameters()], list(expected))
 
 
 def test_batched_cotangents_checkpointing_and_a_changed_output():

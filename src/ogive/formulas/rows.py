@@ -9,7 +9,7 @@ from ogive.formulas.formula import Real
 from ogive.frameworks.views import SAME, View
 from ogive.graph import ops, rows
 from ogive.graph.node import select
-from ogive.graph.program import Program
+from ogive.graph.program import Program, Shape
 
 
 @activation
@@ -33,7 +33,12 @@ def unit_weights(w: Real, *, outputs_first: bool, centre: bool) -> Real:
 
     The outputs are on the first or the last axis. Zeros stay zeros.
     """
-    f, depth = _centred_unit_norm if centre else _unit_norm, 0 if outputs_first else 1
-    inputs = tuple(w.shape[1:] if outputs_first else w.shape[:-1])
-    view = SAME if w.ndim == 2 and outputs_first else View(inputs, (prod(inputs),), depth, depth)
-    return f.on_views(w, {}, (view, view))
+    view = weights_as_rows(w.shape, outputs_first=outputs_first)
+    return (_centred_unit_norm if centre else _unit_norm).on_views(w, {}, (view, view))
+
+
+def weights_as_rows(shape: Shape, *, outputs_first: bool) -> View:
+    if len(shape) == 2 and outputs_first:
+        return SAME
+    inputs, depth = (tuple(shape[1:]), 0) if outputs_first else (tuple(shape[:-1]), 1)
+    return View(inputs, (prod(inputs),), depth, depth)

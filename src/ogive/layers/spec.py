@@ -65,7 +65,7 @@ class Spec:
     def views_for_program(self, shape: Sequence[int]) -> Views | None:
         """Those of `as_program` for an x of this shape, or None if that needs `apply`."""
         rank, axis = len(shape), self.axis
-        if self.features is None:
+        if self.features is None or not self.as_program:
             return () if rank else None
         if not -rank <= axis < rank or shape[axis] != self.features:
             return None

@@ -7,16 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from ogive.frameworks.torch.private import own_parameters
-from ogive.frameworks.torch.autograd import apply_directly
 from ogive.layers import arguments
 from ogive.layers.arguments import Traced, Trainable
 from ogive.layers.build import Built
-from ogive.layers.spec import Spec
-from ogive.torch import per_sample, recomputing
+from ogive.torch import per_sample, recomputing, shortcuts
 
 Device = torch.device | str | int | None
 
@@ -91,9 +88,6 @@ class FormulaLayer(nn.Module):
 
     def _compute(self, x: Tensor, others: tuple[Any, ...]) -> Any:
         arrays = self._arrays() if self._starts else {}
-        if not others and (y := _directly(self.spec, x, arrays)) is not None:
-            recomputing.remember(y, _directly, self.spec, x, arrays)
-            return y
         if arrays and per_sample.is_asked_of(arrays):
             return per_sample.call(self.spec.apply, arrays, x, *others)
         if arrays and (others or self.spec.function.outputs) and per_sample.is_replayed(self):
@@ -102,24 +96,13 @@ class FormulaLayer(nn.Module):
                 "train the parameters of a layer with more. Use grad_sample_mode='ew', or give a "
                 "Gated layer one packed array."
             )
-        y = self.spec.apply(x, arrays, others)
-        recomputing.remember(y, Spec.apply, self.spec, x, arrays)
+        y = shortcuts.applied(self.spec, x, arrays, others)
+        recomputing.remember(y, self.spec, x, arrays)
         return y
 
     def _arrays(self) -> dict[str, Tensor]:
         held = own_parameters(self)
         return {name: held[name] if name in held else getattr(self, name) for name in self._starts}
-
-
-def _directly(spec: Spec, x: Tensor, arrays: dict[str, Tensor]) -> Tensor | None:
-    """`spec.apply(x, arrays)` in the usual case, with a third less Python; or None."""
-    if is_dynamo_compiling() or type(x) is not Tensor or x.is_nested or not spec.as_program:
-        return None
-    if (views := spec.views_for_program(x.shape)) is None:
-        return None
-    program, numbers = spec.as_program
-    results = apply_directly(program, (x, *arrays.values(), *numbers), views)
-    return results[0] if results else None
 
 
 def _kept(start: Any) -> Any:

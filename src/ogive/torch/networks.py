@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from ogive.formulas.rows import unit_program, unit_weights
 from ogive.frameworks.torch import chain
+from ogive.frameworks.torch.private import own_parameters
 from ogive.graph.chain import Chain
 from ogive.layers import recipe
 from ogive.layers.arguments import Function
 from ogive.layers.recipe import residual
 from ogive.statistics.tailor import DEFAULT_ZETA
-from ogive.torch import per_sample, recomputing, stack
+from ogive.torch import per_sample, recomputing, shortcuts, stack
 from ogive.torch.activations import Normalized
 from ogive.torch.base import Device, copy_into
 
@@ -46,14 +47,16 @@ class _UnitWeights(nn.Module):
         self.reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:
-        arrays = {"weight": self.weight, "bias": self.bias}
+        arrays = own_parameters(self)
+        if len(arrays) != 2 or "weight" not in arrays or "bias" not in arrays:
+            arrays = {"weight": self.weight, "bias": self.bias}
         if per_sample.is_asked_of(arrays):
             return per_sample.call(self._compute, arrays, input)
         return self._compute(input, arrays)
 
     def unit_weight(self) -> Tensor:
         """The weights in use. `.weight` holds the raw ones."""
-        return unit_weights(self.weight, outputs_first=True, centre=self.centre)
+        return self._in_use(self.weight)
 
     def extra_repr(self) -> str:
         return self._plain.extra_repr(self) + (", centre=True" if self.centre else "")
@@ -81,8 +84,14 @@ class _UnitWeights(nn.Module):
         super().__setattr__(name, value)
 
     def _compute(self, x: Tensor, arrays: dict[str, Any]) -> Tensor:
-        weight = unit_weights(arrays["weight"], outputs_first=True, centre=self.centre)
+        weight = self._in_use(arrays["weight"])
         return recomputing.without_keeping(x, self._product, weight, arrays["bias"])
+
+    def _in_use(self, weight: Tensor) -> Tensor:
+        unit = shortcuts.unit_weights(weight, self.centre)
+        return (
+            unit_weights(weight, outputs_first=True, centre=self.centre) if unit is None else unit
+        )
 
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         raise NotImplementedError
@@ -134,14 +143,19 @@ class UnitLinear(_UnitWeights):
     def _compute(self, x: Tensor, arrays: dict[str, Any]) -> Tensor:
         bias, width = arrays["bias"], self.out_features
         if chain.takes(x, self.in_features, width) and (bias is None or bias.dtype is x.dtype):
-            alone = functools.partial(chain.run, Chain(unit_program(centre=self.centre)))
-            y = recomputing.without_keeping(x, alone, width, [arrays["weight"]])
+            weights = (arrays["weight"],)
+            y = recomputing.without_keeping(x, chain.run, _alone(self.centre), width, weights)
             if y is not None:
-                return y if bias is None else y.add_(bias)
+                return y if bias is None else y + bias
         return super()._compute(x, arrays)
 
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return nn.functional.linear(x, weight, bias)
+
+
+@functools.cache
+def _alone(centre: bool) -> Chain:
+    return Chain(unit_program(centre=centre))
 
 
 def _keep_off_fast_path(layer: nn.Module, inputs: Any) -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,15 +15,15 @@ from torch import Tensor
 
 from ogive.frameworks.torch import private
 from ogive.layers.spec import Spec
+from ogive.torch.shortcuts import applied
 
 _FEWEST_ENTRIES = 1 << 15  # below it, the bookkeeping would cost more than a pass
 
 
 class _Recipe(NamedTuple):
-    compute: Callable[..., Any]
     spec: Spec
     x: Tensor
-    arrays: Mapping[str, Tensor]
+    arrays: dict[str, Tensor]
     versions: list[int]  # of the output, x and the arrays
     output: weakref.ref[Tensor]  # whose end removes the recipe
 
@@ -31,13 +31,11 @@ class _Recipe(NamedTuple):
 _recipes: dict[int, _Recipe] = {}  # by the id of the output
 
 
-def remember(
-    y: Any, compute: Callable[..., Any], spec: Spec, x: Tensor, arrays: Mapping[str, Tensor]
-) -> None:
-    """Note that y is `compute(spec, x, arrays)`."""
+def remember(y: Any, spec: Spec, x: Tensor, arrays: dict[str, Tensor]) -> None:
+    """Note that y is `applied(spec, x, arrays)`."""
     if _is_worth_it(y) and type(x) is Tensor and spec.keeps_its_input:
         output = weakref.ref(y, functools.partial(_recipes.pop, id(y)))
-        _recipes[id(y)] = _Recipe(compute, spec, x, arrays, _versions(y, x, *arrays.values()), output)
+        _recipes[id(y)] = _Recipe(spec, x, arrays, _versions(y, x, *arrays.values()), output)
 
 
 def without_keeping(y: Tensor, layer: Callable[..., Any], *args: Any) -> Any:
@@ -47,7 +45,7 @@ def without_keeping(y: Tensor, layer: Callable[..., Any], *args: Any) -> Any:
         return layer(y, *args)
     # Only the innermost hooks count, so a user's own, as for checkpointing, are called from ours.
     pack, unpack = private.saved_tensors_hooks(False) or (_checked, _unchecked)
-    address, (compute, spec, x, arrays, *_) = y.data_ptr(), recipe
+    address, (spec, x, arrays, *_) = y.data_ptr(), recipe
     inputs = [x]  # which the hooks must let go of, as they live as long as the graph
     held = [_checked(array) for array in arrays.values()]
 
@@ -65,9 +63,7 @@ def without_keeping(y: Tensor, layer: Callable[..., Any], *args: Any) -> Any:
         for each in held:
             _unchecked(each)
         with torch.enable_grad():  # the same route as before gives the same bits
-            again = compute(spec, saved.detach(), arrays)
-            again = spec.apply(saved.detach(), dict(arrays)) if again is None else again
-        return again.detach().as_strided(*layout[:2])
+            return applied(spec, saved.detach(), arrays).detach().as_strided(*layout[:2])
 
     try:
         with torch.autograd.graph.saved_tensors_hooks(pack_recipe, unpack_recipe):

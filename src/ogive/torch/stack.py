@@ -19,7 +19,7 @@ def run_together(hidden: nn.Module, linear: type[nn.Module], x: Tensor) -> Tenso
     layers: list[Any] = list(hidden) if type(hidden) is nn.Sequential else []
     if not layers or type(layers[0]) is not linear:
         return hidden(x)
-    fan_in, width = layers[0].in_features, layers[0].out_features
+    fan_in, width = _sizes(layers[0])
     is_wide = fan_in * width > chain.MOST_WEIGHTS  # then the first pair runs on its own
     if not chain.takes(x, fan_in, 1 if is_wide else width) or not _are_bare([hidden, *layers]):
         return hidden(x)
@@ -28,9 +28,12 @@ def run_together(hidden: nn.Module, linear: type[nn.Module], x: Tensor) -> Tenso
     parameters = _parameters(layers[::2], layers[1::2], linear)
     if parameters and (not is_wide or chain.takes(x, width, width)):
         described = Chain(unit_program(centre=layers[0].centre), *layers[1].spec.as_program)
-        if (y := chain.run(described, x, width, parameters)) is not None:
+        if (y := chain.run(x, described, width, parameters)) is not None:
             return y
     return _in_turn(layers, x)
+
+
+_sizes = operator.attrgetter("in_features", "out_features")
 
 
 def _in_turn(layers: list[Any], x: Tensor) -> Tensor:
@@ -45,7 +48,8 @@ def _parameters(linears: list[Any], norms: list[Any], linear: type[nn.Module]) -
         return []
     if {*map(type, norms)} != {Normalized}:
         return []
-    spec, centre, parameters = norms[0].spec, linears[0].centre, []
+    spec, centre = norms[0].spec, linears[0].centre
+    parameters: list[Any] = []
     if spec.axis != -1 or not (spec.learned and spec.as_program) or spec.fixed_per_channel:
         return []
     names = [name for name, _ in spec.learned]

@@ -25,6 +25,7 @@ _MOST_PRODUCTS = 1 << 24  # in one layer. Beyond these, Python's share is small.
 _DTYPES = (torch.float32, torch.float64)
 _CPU = torch.device("cpu")
 _PLAIN = frozenset(kernels.PLAIN)
+_requires_grad = operator.attrgetter("requires_grad")
 _traits = operator.attrgetter("dtype", "shape", "is_cpu")
 
 
@@ -39,12 +40,14 @@ def takes(x: Tensor, fan_in: int, width: int) -> bool:
     return fits and not torch.is_autocast_enabled("cpu")
 
 
-def run(chain: Chain, x: Tensor, width: int, parameters: Sequence[Any]) -> Tensor | None:
+def run(x: Tensor, chain: Chain, width: int, parameters: Sequence[Any]) -> Tensor | None:
     """The last layer's output, for an x that it `takes`; or None if a parameter is unusual.
 
     `parameters` has each layer's weights, and then its arrays.
     """
     x, depth = x.resolve_neg().contiguous(), len(parameters) // (1 + chain.arrays)
+    if not _PLAIN.issuperset(map(type, parameters)):
+        return None
     is_training = torch.is_grad_enabled() and any(map(_requires_grad, (x, *parameters)))
     launch = _launch(chain, x.dtype, x.shape, width, depth, is_training)
     if not (launch and (addresses := launch.addresses(parameters)) and x.data_ptr()):
@@ -52,10 +55,6 @@ def run(chain: Chain, x: Tensor, width: int, parameters: Sequence[Any]) -> Tenso
     if not is_training:
         return launch.forward(x, addresses)[0]
     return _apply((launch, addresses), x, *parameters)
-
-
-def _requires_grad(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.requires_grad
 
 
 class _Launch:
@@ -77,9 +76,7 @@ class _Launch:
         )
 
     def addresses(self, parameters: Sequence[Any]) -> list[int]:
-        """Empty unless all are plain arrays as planned, in C order."""
-        if not _PLAIN.issuperset(map(type, parameters)):
-            return []
+        """Empty unless all are as planned, in C order."""
         try:
             if list(map(_traits, parameters)) != self._expected:
                 return []
@@ -121,7 +118,7 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         (launch, addresses), (x, kept, *parameters) = ctx.ready, ctx.saved_tensors
-        if not is_dynamo_compiling() and _is_unobserved(cotangent):
+        if not is_dynamo_compiling() and _is_unobserved(cotangent, x, kept, *parameters):
             if addresses != list(map(Tensor.data_ptr, parameters)):  # hooks have moved them
                 addresses = launch.addresses(parameters)
             tensors = x.contiguous(), kept.contiguous(), cotangent.resolve_neg().contiguous()
@@ -131,11 +128,13 @@ class _Node(torch.autograd.Function):
 
 
 _apply = private.bare_apply(_Node)
+private.shorten_backward(_Node, _Node.backward)
 
 
-def _is_unobserved(cotangent: Tensor) -> bool:
+def _is_unobserved(cotangent: Tensor, *saved: Tensor) -> bool:
     """Whether nothing differentiates, batches or watches the backward pass."""
     is_plain = type(cotangent) is Tensor and not private.is_batched_by_autograd(cotangent)
+    is_plain = is_plain and _PLAIN.issuperset(map(type, saved))
     return is_plain and not torch.is_grad_enabled() and private.is_eager()
 
 
@@ -155,7 +154,9 @@ def _recorded_backward(
         sums: Sequence[Tensor] = ()
         if activation:
             wanted = (True,) * each + (False,) * len(chain.numbers)
-            cotangent, *sums = autograd.run_recorded(activation, wanted, (True,), [*inputs, cotangent])
+            cotangent, *sums = autograd.run_recorded(
+                activation, wanted, (True,), [*inputs, cotangent]
+            )
         to_unit = cotangent.reshape(-1, len(unit)).T @ x.reshape(-1, x.shape[-1])
         to_weight = autograd.run_recorded(chain.unit, (True,), (True,), [weight, to_unit])
         gradients, cotangent = [*to_weight, *sums, *gradients], cotangent @ unit

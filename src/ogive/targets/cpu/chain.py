@@ -142,7 +142,10 @@ class ChainCall:
         results: Sequence[Address],
     ) -> None:
         whole, row = self._dense(self._batch, self._width), self._dense(self._width)
-        tables, arrays = [(row, self._table(i, layer)) for i in range(self._tables)], self._chain.arrays
+        tables, arrays = (
+            [(row, self._table(i, layer)) for i in range(self._tables)],
+            self._chain.arrays,
+        )
         inputs = [
             (whole, self._input_of_activation(layer)),
             *tables[:arrays],
