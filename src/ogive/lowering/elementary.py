@@ -56,6 +56,7 @@ class Expansions:
 
     format: Format
     native: frozenset[str]
+    has_bell: bool = False  # whether the graphs that are being expanded do
 
     def damp(self, growth: Node, decay: Node) -> Node:
         return select(decay == 0, 0, growth * decay)
@@ -66,7 +67,9 @@ class Expansions:
 
     def exp(self, x: Node) -> Node:
         n, r = self._split_exp(x)
-        return _ldexp(1 + self._small_expm1(r, _HALF_LN2), n, shrinks=_at_most_zero(x))
+        return _ldexp(
+            1 + self._small_expm1(r, _HALF_LN2), n, "small" if _at_most_zero(x) else "any"
+        )
 
     def expm1(self, x: Node) -> Node:
         if "exp" in self.native:
@@ -74,7 +77,7 @@ class Expansions:
         n, r = self._split_exp(x)
         # With a quarter of the power, nothing overflows before the result does.
         share = 1 if _at_most_zero(x) else 0.25
-        power = _ldexp(share, n, shrinks=_at_most_zero(x))
+        power = _ldexp(share, n, "small" if _at_most_zero(x) else "any")
         return (power * self._small_expm1(r, _HALF_LN2) + (power - share)) / share
 
     def log(self, x: Node) -> Node:
@@ -127,7 +130,20 @@ class Expansions:
         return ops.maximum(x, 0) + self._small_log1p(ops.exp(-abs(x)), 1 / 3)
 
     def tanh(self, x: Node) -> Node:
-        less = ops.expm1(-abs(2 * x))
+        if "exp" in self.native:
+            less = ops.expm1(-abs(2 * x))
+        elif self.has_bell:  # which is its slope, and has all but the last steps in common
+            n, r = self._split_exp(-abs(2 * x))
+            tail = ops.exp(-abs(2 * x))
+            gap = select(n == 0, 0 - self._small_expm1(r, _HALF_LN2), 1 - tail)
+            return _with_sign(x, gap * (1 / (1 + tail)))
+        else:  # e^−2|x| counts only beside 1, so it needs neither its range nor ln 2 in two parts
+            size = ops.minimum(-math.log(self.format.eps) / 2 + 11, abs(x))
+            n = _round(size * (-2 / math.log(2)))
+            r, power = size + n * (math.log(2) / 2), _ldexp(1, n, "normal")
+            rest = [c * (-2) ** k for k, c in enumerate(polynomials.EXPM1_REST, 2)]
+            rest_of = self._polynomial(r, rest, -_HALF_LN2 / 2, _HALF_LN2 / 2, ulps=10)
+            less = power * (r * (r * rest_of - 2)) + (power - 1)
         return _with_sign(x, (0 - less) / (2 + less))
 
     def scaled_tail(self, x: Node) -> Node:
@@ -217,9 +233,10 @@ def _round(x: Node) -> Node:
     return make("round", x)
 
 
-def _ldexp(x: Operand, n: Node, *, shrinks: bool = False) -> Node:
-    """x · 2ⁿ. It `shrinks` if x is near 1 and n is that of an exponential of at most 1."""
-    return apply("ldexp", x, n, payload=shrinks)
+def _ldexp(x: Operand, n: Node, reach: str = "any") -> Node:
+    """x · 2ⁿ. The `reach` is "small" if x is near 1 and n is that of an exponential of at most 1,
+    and "normal" if 2ⁿ is a normal number."""
+    return apply("ldexp", x, n, payload=reach)
 
 
 def _exponent(x: Node) -> Node:

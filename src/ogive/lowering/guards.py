@@ -36,7 +36,8 @@ def spelled_out(roots: Sequence[Node]) -> list[Node]:
     pending: dict[Node, Guards] = {}
 
     def guarded(node: Node, outside: Container[Node] = ()) -> Node:
-        return _applied(bare[node], [g for g in pending[node] if g not in outside], effort)
+        guards = [guard for guard in pending[node] if guard not in outside]
+        return _applied(bare[node], _needed(bare[node], guards, effort))
 
     for node in ordered(roots):
         args = node.args
@@ -53,21 +54,36 @@ def spelled_out(roots: Sequence[Node]) -> list[Node]:
         else:
             bare[node] = make(node.op, *map(guarded, args), payload=node.payload)
             pending[node] = {}
-    return [guarded(root) for root in roots]
+    return _on_results([bare[root] for root in roots], [pending[root] for root in roots], effort)
 
 
 def _union(sets: Sequence[Guards]) -> Guards:
     return functools.reduce(lambda a, b: a | b if a and b and a is not b else a or b, sets)
 
 
-def _applied(value: Node, guards: list[Node], effort: Effort) -> Node:
-    if len(guards) <= _FEW_GUARDS:
-        guards = [guard for guard in guards if not _passes_nan(value, guard, effort)]
+def _on_results(values: Sequence[Node], guards: Sequence[Guards], effort: Effort) -> list[Node]:
+    """Results that were given the same guards share one test, of all that any of them needs."""
+    needs = [_needed(value, list(own), effort) for value, own in zip(values, guards, strict=True)]
+    shared: dict[frozenset[Node], Guards] = {}
+    for own, needed in zip(guards, needs, strict=True):
+        shared.setdefault(frozenset(own), {}).update(dict.fromkeys(needed))
+    return [
+        _applied(value, list(shared[frozenset(own)]) if needed else [])
+        for value, own, needed in zip(values, guards, needs, strict=True)
+    ]
+
+
+def _needed(value: Node, guards: list[Node], effort: Effort) -> list[Node]:
+    if len(guards) > _FEW_GUARDS:
+        return guards
+    return [guard for guard in guards if not _passes_nan(value, guard, effort)]
+
+
+def _applied(value: Node, guards: list[Node]) -> Node:
     # Parameters go on their own, so that their part is found once for each channel.
-    for group in ([g for g in guards if 0 not in g.free], [g for g in guards if 0 in g.free]):
-        if group:
-            value -= select(functools.reduce(Node.__and__, [g == g for g in group]), 0, NAN)
-    return value
+    groups = [g for g in guards if 0 not in g.free], [g for g in guards if 0 in g.free]
+    tests = [functools.reduce(Node.__and__, [g == g for g in group]) for group in groups if group]
+    return value - sum(select(test, 0, NAN) for test in tests) if tests else value
 
 
 def _passes_nan(root: Node, source: Node, effort: Effort) -> bool:

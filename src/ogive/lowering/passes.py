@@ -11,7 +11,7 @@ from ogive.graph.limits import MAX_LOWERED, one_job, too_large
 from ogive.graph.node import ZERO, Node, var
 from ogive.graph.ops import rarely
 from ogive.graph.program import Program
-from ogive.graph.walk import precise_values, rewrite, rewrite_into
+from ogive.graph.walk import ordered, precise_values, rewrite, rewrite_into
 from ogive.lowering import guards, quadrature, selection
 from ogive.lowering.elementary import FORMATS, Expansions
 from ogive.memo import memoized
@@ -93,6 +93,7 @@ def _with_skippable_branches(roots: Sequence[Node]) -> list[Node]:
 def _expand(roots: Sequence[Node], expansions: Expansions) -> list[Node]:
     done: dict[Node, Node] = {}
     operations = itertools.count(1)
+    expansions = replace(expansions, has_bell=any(node.op == "bell" for node in ordered(roots)))
 
     def rule(node: Node) -> Node:
         if node not in done:

@@ -18,7 +18,7 @@ from ogive.memo import recent
 
 def applied(spec: Spec, x: Tensor, arrays: dict[str, Tensor], others: Sequence[Any] = ()) -> Any:
     """`spec.apply(x, arrays, others)`."""
-    is_usual = not (others or is_dynamo_compiling()) and type(x) is Tensor and is_eager()
+    is_usual = not is_dynamo_compiling() and not others and type(x) is Tensor and is_eager()
     views = spec.views_for_program(x.shape) if is_usual and not x.is_nested else None
     if views is not None and spec.as_program:
         program, numbers = spec.as_program

@@ -137,7 +137,7 @@ class VectorEvaluator(Evaluator):
         if node.op == "select" and node.args[1] is ZERO and node.args[2] is NAN:
             return lanes.nan_unless(args[0])
         if node.op == "ldexp":
-            return lanes.ldexp(*args, shrinks=node.payload)
+            return lanes.ldexp(*args, reach=node.payload)
         return lanes.operation(node.op, *args)
 
     def rare_selects(self, test: Value, nodes: Sequence[Node]) -> list[Value]:

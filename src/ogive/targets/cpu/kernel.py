@@ -116,7 +116,7 @@ def _compiled(kernel: Kernel) -> jit.Code:
         # A light graph waits for memory, which is quickest in order.
         is_wide = any(operand.interleaved_at for operand in kernel.operands)
         is_light = len(nodes) <= _LIGHT_GRAPH or is_wide
-        registers = 1 if is_light else 4 if jit.VECTOR_BITS == 512 else 2
+        registers = 1 if is_light else 4
         whole = builder.and_(columns, INT64(-width(registers)))
         strips = [strip(registers, INT64(0), whole, ragged=False), strip(1, whole, columns)]
         _elementwise(builder, rows, strips)

@@ -143,8 +143,8 @@ class Lanes:
         cast = self.builder.fpext if sizes[0] < sizes[1] else self.builder.fptrunc
         return cast(value, self.vector(element))
 
-    def ldexp(self, x: Value, n: Value, *, shrinks: bool) -> Value:
-        """x · 2ⁿ, by two factors, to reach subnormals. If it `shrinks`, one is a constant."""
+    def ldexp(self, x: Value, n: Value, *, reach: str) -> Value:
+        """x · 2ⁿ, by two factors, to reach subnormals. A shorter `reach` spares some steps."""
         if jit.VECTOR_BITS == 512:
             return self._scalef(x, n)
         builder, bias, fraction = self.builder, _BIAS[self.bits], _FRACTION_BITS[self.bits]
@@ -157,7 +157,9 @@ class Lanes:
             shifted = builder.shl(biased, self.constant(fraction, self.integers))
             return builder.bitcast(shifted, self.floats)
 
-        if shrinks:
+        if reach == "normal":
+            return builder.fmul(x, power(in_low_bits(bias)))
+        if reach == "small":
             factors = power(in_low_bits(bias + _HEADROOM)), self.constant(2.0**-_HEADROOM)
         else:
             both = in_low_bits(2 * bias)
