@@ -21,7 +21,7 @@ TOOLS = "Formula TraceError activation gain gated get math moments names normali
 LAYERS = "Activation BiasReluNorm BiasSELUNorm Gated KSparse Maxout Normalized RReLU scale_prior"
 NETWORKS = "MLP Residual UnitConv1d UnitConv2d UnitConv3d UnitLinear"
 FOR_JAX = "gain_normal gain_orthogonal gain_uniform weight_decay_mask"
-FOR_TORCH = "gain_normal_ gain_orthogonal_ gain_uniform_ parameter_groups probe swap"
+FOR_TORCH = "explain gain_normal_ gain_orthogonal_ gain_uniform_ parameter_groups probe swap"
 PUBLIC = {
     "ogive": f"{CATALOGUE} {TOOLS}",
     "ogive.math": """

@@ -88,6 +88,7 @@ POINTWISE: dict[str, Rule] = {
     **dict.fromkeys(("full_like", "fill", "copy"), lambda _, value, *__, **___: value),
     **{f"bitwise_{name}": _bitwise(name) for name in ("and", "or", "not", "xor")},
     "new_full": lambda _, size, value, **__: value,
+    "scalar_tensor": lambda value, **_: value,
     "detach": ops.stop_gradient,
     "add": lambda a, b, alpha=1: a + alpha * b,
     "sub": lambda a, b, alpha=1: a - alpha * b,

@@ -6,6 +6,7 @@ with needs_extra("torch"):
     import torch as _torch  # noqa: F401
 
 from ogive.torch.activations import Activation, BiasReluNorm, BiasSELUNorm, Gated, Normalized
+from ogive.torch.backend.report import explain
 from ogive.torch.initializers import gain_normal_, gain_orthogonal_, gain_uniform_
 from ogive.torch.networks import MLP, Residual, UnitConv1d, UnitConv2d, UnitConv3d, UnitLinear
 from ogive.torch.plain import KSparse, Maxout, RReLU
@@ -28,6 +29,7 @@ __all__ = [
     "UnitConv2d",
     "UnitConv3d",
     "UnitLinear",
+    "explain",
     "gain_normal_",
     "gain_orthogonal_",
     "gain_uniform_",

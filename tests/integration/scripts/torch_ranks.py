@@ -1,6 +1,7 @@
 """Two local processes on gloo, each of which checks its results against one process's."""
 
 import sys
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,8 @@ from torch.testing import assert_close
 
 import ogive as og
 import ogive.torch as ogt
+from ogive.torch.backend import regions
+from ogive.torch.backend.compiler import compile_graph
 from tests.integration.subjects import ROWS, SUBJECTS
 from tests.integration.torch_subjects import gradients, loss, network, step, tensors
 
@@ -46,6 +49,28 @@ def shared_and_grouped():
     )
 
 
+def plain_torch():
+    torch.manual_seed(0)
+    nn, width = torch.nn, tensors(8)[0].shape[-1]
+    parts = nn.Linear(width, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 8)
+    blocks = nn.Sequential(*parts), nn.Sequential(nn.RMSNorm(8), nn.SiLU(), nn.Linear(8, 2))
+    return nn.Sequential(*blocks).to(tensors(8)[0].dtype)
+
+
+def check_backend():
+    def compile_blocks(model):
+        for block in model:
+            block.compile(backend=compile_graph)
+        return shard_layers(model)
+
+    regions.LARGE = dist._DEFAULT_FIRST_BUCKET_BYTES = 1  # so Dynamo cuts the graph into buckets
+    for wrap in partial(DistributedDataParallel, bucket_cap_mb=1e-5), shard_layers:
+        check_data_parallel(
+            lambda model, wrap=wrap: torch.compile(wrap(model), backend=compile_graph), plain_torch
+        )
+    check_data_parallel(compile_blocks, plain_torch)
+
+
 def check_dtensor(mesh, name, placements, rows, *, silent):
     f, inputs = SUBJECTS[name], tensors(rows)
     sharded = [
@@ -69,6 +94,7 @@ def main(rank, store):
     check_data_parallel(DistributedDataParallel)
     check_data_parallel(shard_layers)
     check_data_parallel(shard_layers, shared_and_grouped)
+    check_backend()
 
     mesh = init_device_mesh("cpu", (2,))
     for name in SUBJECTS:

@@ -1,0 +1,285 @@
+"""The calls that take the place of a graph's nodes. Each gets the tape, or None, first."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from ogive.frameworks.torch.kept import Dropped
+from ogive.frameworks.views import SAME, View, inward, outward
+from ogive.graph.node import CONDITIONS, Node, number, var
+from ogive.graph.program import Shape
+from ogive.graph.walk import rewrite
+from ogive.targets import geometry
+from ogive.torch.backend import examples, passes
+from ogive.torch.backend.effects import Effects
+from ogive.torch.backend.examples import example, sizes
+from ogive.torch.backend.passes import Plan, Recorded, Sums
+from ogive.torch.backend.probing import Arguments
+from ogive.torch.backend.regions import Region
+from ogive.torch.backend.steps import NOISE, Operand, Step, sums_of_batch_norm
+from ogive.torch.backend.tape import Tape
+
+_LEAST_SHARE = 1 / 4  # of its storage that a view shows, if it is to be kept as it is
+
+
+class _Input(NamedTuple):
+    """How one of a region's arguments becomes an input of its program."""
+
+    place: int
+    dtype: torch.dtype | None  # None for a number
+    views: tuple[View, ...]
+    is_constant: bool  # no gradient reaches it
+    is_outside: bool
+    needs_copy: bool  # if it is kept: it may change before the backward pass, as torch allows
+
+
+class _Noise(NamedTuple):
+    keep: float
+    order: Shape
+
+
+class _Update(NamedTuple):
+    """Of a BatchNorm's running mean and variance."""
+
+    places: tuple[int, int]
+    sums: Sequence[Node]
+    momentum: float
+
+
+class Fused:
+    """A region. Its arguments are the values of the nodes `arguments`."""
+
+    __name__ = "fused"
+
+    def __init__(self, region: Region, steps: dict[fx.Node, Step], effects: Effects) -> None:
+        members, root = region.members, region.root
+        inputs = (each for node in members for each in node.all_input_nodes)
+        self.arguments = [each for each in dict.fromkeys(inputs) if each not in members]
+        self._eager = _subgraph(members, self.arguments)
+        operands = [o for node in members for o in steps[node].operands if o.node not in members]
+        operands = list(dict.fromkeys(operands))
+        self._noises: list[_Noise] = []
+        self._updates: list[_Update] = []
+        value = self._join(members, steps, operands)
+
+        rows = next((steps[node] for node in members if steps[node].axes), None)
+        full, is_statistic = sizes(region.frame), region.frame is not root
+        self._axes = rows.axes if rows else ()
+        self._view = SAME
+        if rows and rows.groups:
+            channels: Any = full[1]
+            self._view = View((channels,), (rows.groups, channels // rows.groups), len(full) - 2)
+        elif len(self._axes) == 1 and not (is_statistic or self._updates):
+            self._view, self._axes = View(depth=-1 - self._axes[0]), ()
+        count = 1 + len(operands) + len(self._noises)
+        self._plan = Plan.of(count, value, self._axes, is_statistic)
+
+        moving, saved = {root}, set()
+        for node in reversed(members):
+            step = steps[node]
+            if node in moving:
+                moving |= {step.operands[i].node for i in step.differentiable}
+                saved |= {step.operands[i].node for i in step.saved}
+            if not effects.is_new(node) and node in saved:  # a cast that changes nothing
+                saved.add(step.operands[0].node)
+        self._inputs = [self._input(each, moving, saved, root, effects) for each in operands]
+        self._outside = {i for i, each in enumerate(self._inputs, 1) if each.is_outside}
+        self._traced = [
+            (place, (example(each).dtype, examples.ranking_of(each)))
+            for place, each in enumerate(self.arguments)
+            if isinstance(example(each), Tensor)
+        ]
+        result = example(root)
+        self._dtype, self._device, self._order = result.dtype, result.device, examples.order(root)
+        self._squeezed = self._axes if result.ndim < len(full) else ()
+        if is_statistic and self._squeezed:
+            kept = [axis for axis in range(len(full)) if axis - len(full) not in self._axes]
+            rest = [axis for axis in range(len(full)) if axis not in kept]
+            self._order = (*(kept[axis] for axis in self._order or ()), *rest)
+        self.has_recipe = not is_statistic and not any(
+            effects.is_changed_after(each, root) for each in (root, *(o.node for o in operands))
+        )
+        self._patterns = functools.lru_cache(maxsize=64)(self._pattern)
+
+    def _join(self, members: Sequence[fx.Node], steps: Any, operands: Sequence[Operand]) -> Node:
+        """The root's graph. Variables are the pattern, the operands, and then dropout's masks."""
+        nodes: dict[Operand, Node] = {each: var(i) for i, each in enumerate(operands, 1)}
+        for member in members:
+            step = steps[member]
+            given = {var(i): number(nodes[each]) for i, each in enumerate(step.operands)}
+            if step.keep:
+                given[NOISE] = var(1 + len(operands) + len(self._noises))
+                order = examples.order(member) or tuple(range(example(member).ndim))
+                self._noises.append(_Noise(step.keep, order))
+            if step.running:
+                mean, variance = map(self.arguments.index, step.running[:2])
+                sums = passes.bare(sums_of_batch_norm(given[var(0)]))
+                self._updates.append(_Update((mean, variance), sums, step.running.momentum))
+            (nodes[Operand(member)],) = rewrite([step.value], _plain_test, given)
+        return nodes[Operand(members[-1])]
+
+    def _input(self, operand: Operand, moving: Any, saved: Any, root: Any, effects: Any) -> _Input:
+        node, trailing = operand
+        place, value = self.arguments.index(node), example(node)
+        if not isinstance(value, Tensor):
+            return _Input(place, None, (), True, False, False)
+        shape, view = sizes(node) + (1,) * trailing, self._view
+        views = [View(inner=(1,) * trailing)] if trailing else []
+        if view.outer and len(shape) > view.after:
+            is_shared = shape[-1 - view.after] == 1
+            views.append(view._replace(outer=(1,), inner=(1, 1)) if is_shared else view)
+        elif view.depth and shape:
+            views.append(view._replace(padding=max(0, view.depth + 1 - len(shape))))
+        is_outside = effects.is_outside(node)
+        is_unsafe = is_outside or effects.is_changed_after(node, root)
+        is_wasteful = examples.share_of_storage(node) < _LEAST_SHARE
+        needs_copy = node not in saved and (is_unsafe or is_wasteful)
+        return _Input(place, value.dtype, tuple(views), node not in moving, is_outside, needs_copy)
+
+    def __call__(self, tape: Tape | None, *arguments: Any) -> Tensor:
+        if not (passes.is_plain(arguments) and self._is_as_traced(arguments)):
+            return fx.Interpreter(torch.nn.Module(), graph=self._eager).run(*arguments)
+        values: list[Any] = [None]
+        start = tape.count if tape else 0
+        for place, dtype, views, is_constant, _, _ in self._inputs:
+            value = arguments[place]
+            if dtype is None:
+                value = float(value)
+            elif dtype is torch.bool:
+                value = _as_numbers(tape, value, is_outside=True)
+            elif is_constant and value.requires_grad:
+                value = value.detach()
+            for view in views:
+                (value,) = inward([value], (view,), torch.movedim)
+            values.append(value)
+        values[0], full = self._patterns(*[getattr(value, "shape", ()) for value in values[1:]])
+        for keep, order in self._noises:
+            mask = torch.empty_permuted(full, order, dtype=torch.bool, device=self._device)
+            noise = _as_numbers(tape, mask.bernoulli_(keep), is_outside=False)
+            values += inward([noise], (self._view,), torch.movedim)
+
+        wanted = tuple(isinstance(value, Tensor) and value.requires_grad for value in values)
+        if True in wanted and torch.is_grad_enabled():
+            for i, each in enumerate(self._inputs, 1):
+                if (
+                    each.needs_copy
+                    and each.dtype is not torch.bool
+                    and i in self._plan.kept(wanted)
+                ):
+                    values[i] = values[i].clone()
+            found: list[Sums | None] = []
+            (result,), (sums,) = Recorded.apply(self._plan, found, *values), found
+        else:
+            (result,), sums = self._plan.run(values)
+
+        for update in self._updates:
+            _update(update, arguments, sums, full)
+        if tape and self.has_recipe:
+            nodes, tensors = sums or ((), ())
+            again = functools.partial(_again, self._plan, nodes)
+            tape.offer(result, again, [*values, *tensors], self._outside, start)
+        result = result if self._view == SAME else outward(result, self._view, torch.movedim)
+        return result.squeeze(self._squeezed) if self._squeezed else result
+
+    def _is_as_traced(self, arguments: Sequence[Any]) -> bool:
+        """For a few operations, Dynamo's example has another layout or dtype than the result."""
+        for place, traced in self._traced:
+            value = arguments[place]
+            if (value.dtype, _ranking(value.shape, value.stride())) != traced:
+                return False
+        return True
+
+    def _pattern(self, *shapes: Shape) -> tuple[Dropped, Shape]:
+        """The result's layout as the program sees it, and the shape that the model sees."""
+        seen = geometry.broadcast(shapes)
+        as_given = outward(geometry.dense("", seen, range(len(seen))), self._view, _moveaxis)
+        layout = geometry.dense("", as_given.shape, self._order or ())
+        (layout,) = inward([layout], (self._view,), _moveaxis)
+        if self._plan.is_statistic:
+            shape = tuple(1 if a in self._axes else n for a, n in enumerate(seen, -len(seen)))
+            layout = geometry.dense("", shape, self._order or ())
+        return Dropped(self._dtype, layout.shape, layout.strides, self._device), as_given.shape
+
+
+_moveaxis = geometry.Layout.moveaxis
+_ranking = functools.lru_cache(maxsize=1024)(examples.ranking)
+
+
+def _plain_test(node: Node) -> Node:
+    """A condition that was made a number and then compared with 0 is that condition again."""
+    if node.op == "eq" and node.args[1] is number(0) and node.args[0].op == "select":
+        test = node.args[0].args[0]
+        return ~test if test.op in CONDITIONS and number(test) is node.args[0] else node
+    return node
+
+
+def _again(plan: Plan, sums: tuple[Node, ...], *values: Any) -> Tensor:
+    count = plan.source.inputs
+    return plan.run(values[:count], Sums(sums, values[count:]))[0][0]
+
+
+def _as_floats(mask: Tensor) -> Tensor:
+    return mask.view(torch.uint8).float()  # several times as fast as from bool
+
+
+def _as_numbers(tape: Tape | None, mask: Tensor, *, is_outside: bool) -> Tensor:
+    """A mask as kernels read it. It is kept as bytes."""
+    result = _as_floats(mask)
+    if tape:
+        tape.offer(result, _as_floats, [mask], [0] if is_outside else [], tape.count)
+    return result
+
+
+def _update(update: _Update, arguments: Sequence[Any], sums: Any, full: Shape) -> None:
+    found = dict(zip(*sums, strict=True))
+    count = full[0] * torch.Size(full[2:]).numel()
+    for place, node, divisor in zip(update.places, update.sums, (count, count - 1), strict=True):
+        running = arguments[place].data  # as in torch, the change is hidden from autograd
+        running.lerp_((found[node].view(-1) / divisor).to(running.dtype), update.momentum)
+
+
+def _subgraph(members: Sequence[fx.Node], arguments: Sequence[fx.Node]) -> fx.Graph:
+    graph = fx.Graph()
+    new = {each: graph.placeholder(each.name) for each in arguments}
+    for node in members:
+        new[node] = graph.node_copy(node, new.__getitem__)
+        new[node].meta = {}
+    graph.output(new[members[-1]])
+    return graph
+
+
+class Repeatable:
+    """A cheap operation that torch runs, and runs again in place of keeping its result."""
+
+    __name__ = "repeatable"
+
+    def __init__(self, node: fx.Node, effects: Effects) -> None:
+        self.arguments = node.all_input_nodes
+        self._call = Arguments(node.args, node.kwargs, self.arguments)
+        target: Any = node.target
+        self._function: Callable[..., Tensor] = (
+            (lambda x, *args, **kwargs: getattr(x, target)(*args, **kwargs))
+            if node.op == "call_method"
+            else target
+        )
+        self._outside = {i for i, each in enumerate(self.arguments) if effects.is_outside(each)}
+
+    def __call__(self, tape: Tape | None, *arguments: Any) -> Tensor:
+        start = tape.count if tape else 0
+        result = self._call.on(self._function, arguments)
+        if tape:
+            kind = result.device.type
+            mode = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+            tape.offer(
+                result, functools.partial(self._again, mode), arguments, self._outside, start
+            )
+        return result
+
+    def _again(self, mode: Any, *arguments: Any) -> Tensor:
+        with torch.autocast(*mode):
+            return self._call.on(self._function, arguments)
