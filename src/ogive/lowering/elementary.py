@@ -119,11 +119,11 @@ class Expansions:
 
     def sigmoid(self, x: Node) -> Node:
         tail = ops.exp(-abs(x))
-        return select(x < 0, tail, 1) * (1 / (1 + tail))
+        return select(x < 0, tail, 1) * self._quotient(1, 1 + tail)
 
     def bell(self, x: Node) -> Node:
         tail = ops.exp(-abs(x))
-        share = 1 / (1 + tail)
+        share = self._quotient(1, 1 + tail)
         return tail * share * share
 
     def softplus(self, x: Node) -> Node:
@@ -149,7 +149,7 @@ class Expansions:
     def scaled_tail(self, x: Node) -> Node:
         if self.format is FORMATS[32]:
             x = ops.minimum(14.5, x)  # it is only ever multiplied by exp(−x²/2), which is 0 there
-            v = x / (x + 3.875)
+            v = self._quotient(x, x + 3.875)
             rest = ops.horner(v, polynomials.SCALED_TAIL_32)
             return rest - v * rest
         weight = 1 / (x + 4)
@@ -184,6 +184,11 @@ class Expansions:
         turn, sine, cosine = self._split_angle(x)
         return self._unless_huge("cos", x, select(abs(turn) == 1, -turn * sine, cosine))
 
+    def _quotient(self, a: Operand, b: Node) -> Node:
+        """a / b for a moderate b, where an error of 1.5 ulps does no harm."""
+        is_quick = "reciprocal" in self.native and self.format is FORMATS[32]
+        return a * make("reciprocal", b) if is_quick else a / b
+
     def _polynomial(
         self, x: Node, coefficients: Sequence[float], low: float, high: float, *, ulps: float
     ) -> Node:
@@ -204,7 +209,7 @@ class Expansions:
 
     def _small_log1p(self, x: Node, radius: float) -> Node:
         """ln(1 + x) = 2 atanh(s), where s = x / (2 + x) is at most `radius` in size."""
-        s = x / (2 + x)
+        s = self._quotient(x, 2 + x)
         square = s * s
         rest = self._polynomial(square, polynomials.ATANH_REST, 0, radius**2, ulps=0.4 / radius**2)
         return x - s * (x - 2 * square * rest)
