@@ -18,7 +18,7 @@ MIN_TURNS = 5
 
 def threads():
     """The number of threads that every library is given."""
-    from ogive.targets.cpu.runtime import thread_limit
+    from ogive.targets.cpu.processors import thread_limit
 
     return thread_limit()
 

@@ -46,6 +46,19 @@ def check_layouts(rng):
     np.testing.assert_array_equal(og.k_sparse(x, 5), x * (x >= np.sort(x)[:, -5, None]))
 
 
+def check_float16():
+    """Every float16 in, and every tie between two of them out, with its float32 neighbours."""
+    every = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    times = og.activation(lambda x, factor=1.0: x * factor)
+    wide = every.astype(np.float32)
+    np.testing.assert_array_equal(times(np.ones_like(wide), every), wide)
+    ties = np.append((wide[:-1] + wide[1:]) / 2, np.float32([65520, 1e-40, 1e30, -0.0]))
+    for exact in ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf):
+        got, is_number = times(np.ones(len(exact), np.float16), exact), exact == exact
+        assert got[is_number].tobytes() == exact[is_number].astype(np.float16).tobytes()
+        assert np.isnan(got[~is_number]).all()
+
+
 def check_sums(rng):
     x = rng.integers(-4, 5, (131, 37)).astype(np.float32)
     backward = ProgramFamily(
@@ -92,17 +105,18 @@ if __name__ == "__main__":
     jit.VECTOR_BITS = int(sys.argv[1])
     if jit.FEATURES.get("avx2"):  # then this processor also runs the older ones' instructions
         jit._PROCESSOR = (jit._PROCESSOR[0], OLDER_PROCESSORS[jit.VECTOR_BITS], "")
-        jit.FEATURES["f16c"] = jit.VECTOR_BITS > 128
-        jit._load_support.cache_clear()
+    jit.CONVERTS_FLOAT16 = jit.CONVERTS_FLOAT16 and jit.VECTOR_BITS > 128
     sources, optimize = [], jit.optimized
     jit.optimized = lambda *args: sources.append(args[0]) or optimize(*args)
     np.seterr(all="ignore")
     check_functions(np.float32)
     check_functions(np.float64)
     check_layouts(np.random.default_rng(0))
+    check_float16()
     check_sums(np.random.default_rng(0))
     check_sums_over_rows(np.random.default_rng(0))
     check_packing(np.random.default_rng(0))
     check_quadrature()
     assert not any("avx512." in text for text in sources)
+    assert jit.CONVERTS_FLOAT16 or not any("half" in text for text in sources)
     print("all checks passed")

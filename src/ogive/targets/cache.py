@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import importlib.util
 import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from types import CodeType
+from typing import Any
 
 import platformdirs
+
+from ogive.graph.walk import digest
 
 MAX_BYTES = 256 << 20
 _TRIM_ODDS = 256  # about one write in so many looks at the whole folder
@@ -17,6 +22,19 @@ _TRIM_ODDS = 256  # about one write in so many looks at the whole folder
 
 def directory() -> Path:
     return Path(os.environ.get("OGIVE_CACHE_DIR") or platformdirs.user_cache_dir("ogive"))
+
+
+def fingerprint(module: str) -> str:
+    """A name for what a module does, without importing it. It is taken from the bytecode, because
+    a frozen application has no source files."""
+    spec: Any = importlib.util.find_spec(module)
+    return digest(_content(spec.loader.get_code(module)))
+
+
+def _content(value: Any) -> Any:
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_names, [*map(_content, value.co_consts)]
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
 
 
 def cached(name: str, build: Callable[[], bytes]) -> bytes:

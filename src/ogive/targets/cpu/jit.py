@@ -5,11 +5,9 @@ from __future__ import annotations
 import functools
 import gc
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import llvmlite
@@ -22,7 +20,8 @@ from ogive.targets import cache
 FEATURES = llvm.get_host_cpu_features()
 VECTOR_BITS = 512 if FEATURES.get("avx512f") else 256 if FEATURES.get("avx") else 128
 _PROCESSOR = (llvm.get_process_triple(), llvm.get_host_cpu_name(), FEATURES.flatten())
-_OWN_SOURCE = Path(__file__).read_text(encoding="utf-8")  # the compiler's settings
+CONVERTS_FLOAT16 = FEATURES.get("f16c") or _PROCESSOR[0].startswith(("aarch64", "arm64"))
+_OWN_CODE = cache.fingerprint(__name__)  # the compiler's settings
 
 _COLLECT_EVERY = 1024  # functions
 _loaded: Registry[Code] = Registry()
@@ -39,7 +38,6 @@ class Code:
     """A function in memory. Its `address` is valid for as long as this object lives."""
 
     def __init__(self, name: str, object_file: bytes) -> None:
-        _load_support()
         # An engine frees nothing until it is closed, so each function has its own.
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
         engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
@@ -52,7 +50,7 @@ class Code:
 def load(identity: str, source: Callable[[], tuple[str, str]], *, keep: bool = True) -> Code:
     """A compiled function. `source` gives a module and the function's name in it, and is called
     only if nothing has been compiled for this `identity`. `keep` stores the code on disk."""
-    name = "ogive_" + digest((identity, _PROCESSOR, llvmlite.__version__, _OWN_SOURCE))
+    name = "ogive_" + digest((identity, _PROCESSOR, llvmlite.__version__, _OWN_CODE))
 
     def new() -> Code:
         _free_discarded()
@@ -82,12 +80,6 @@ def _machine() -> llvm.TargetMachine:
     return target.create_target_machine(
         cpu, features, reloc=reloc, codemodel="jitdefault", jit=True
     )
-
-
-@functools.cache
-def _load_support() -> None:
-    if FEATURES.get("f16c") is False and sys.platform == "linux":
-        llvm.load_library_permanently("libgcc_s.so.1")  # float16 conversions for old processors
 
 
 def optimized(text: str, entry: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:

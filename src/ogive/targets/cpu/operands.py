@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
+from ogive.targets.cpu import halves
 from ogive.targets.cpu.lanes import (
     BIT,
     BYTE,
@@ -27,8 +28,8 @@ STRIDED = -1
 CACHE_LINE = 64
 
 _STORED = {
-    "float16": ir.HalfType(),
-    "bfloat16": ir.IntType(16),
+    "float16": halves.STORED,
+    "bfloat16": halves.STORED,
     "float32": FLOATS[32],
     "float64": FLOATS[64],
     PACKED: BYTE,
@@ -180,23 +181,15 @@ class Array:
 
     def _decode(self, value: Value) -> Value:
         lanes = self.lanes
-        if self.dtype == "bfloat16":
-            words = self.builder.zext(value, lanes.vector(INT32))
-            shifted = self.builder.shl(words, lanes.constant(16, words.type))
-            value = self.builder.bitcast(shifted, lanes.vector(FLOATS[32]))
+        if self.element == halves.STORED:
+            value = halves.Halves(lanes).widened(value, self.dtype)
         return lanes.convert(value, FLOATS[lanes.bits])
 
     def _encode(self, value: Value) -> Value:
-        lanes, builder = self.lanes, self.builder
-        value = lanes.convert(value, FLOATS[max(32, 8 * ITEM_SIZES[self.dtype])])
-        if self.dtype != "bfloat16":
-            return lanes.convert(value, self.element)
-        words = builder.bitcast(value, lanes.vector(INT32))
-        one, sixteen, half, nan = (lanes.constant(n, words.type) for n in (1, 16, 0x7FFF, 0x7FC0))
-        odd = builder.and_(builder.lshr(words, sixteen), one)  # a tie goes to the even neighbour
-        rounded = builder.lshr(builder.add(builder.add(words, half), odd), sixteen)
-        result = builder.select(builder.fcmp_ordered("==", value, value), rounded, nan)
-        return builder.trunc(result, lanes.vector(self.element))
+        if self.element != halves.STORED:
+            return self.lanes.convert(value, self.element)
+        single = self.lanes.convert(value, FLOATS[32])
+        return halves.Halves(self.lanes).narrowed(single, self.dtype)
 
 
 class PackedArray(Array):

@@ -65,6 +65,17 @@ class Team(NamedTuple):
     rank: int = 0  # a function like omp_get_thread_num; without one, the order of arrival
 
 
+class XlaContext(NamedTuple):
+    """What a handler needs beyond XLA's own arguments."""
+
+    run: int
+    plan: int
+    team: int
+    # Messages.
+    out_of_memory: int
+    unknown_layout: int
+
+
 class Pool(NamedTuple):
     """The functions that a pool calls, then what its threads share."""
 

@@ -9,11 +9,14 @@ import struct
 import sys
 from collections.abc import Callable
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
+from ogive.targets import cache
 from ogive.targets.cpu import jit
+from ogive.targets.cpu.processors import thread_limit
 from ogive.targets.cpu.records import Pool, Team
+from ogive.targets.geometry import PER_BYTE
+from ogive.targets.planner import Place
 
 _LIBC = ctypes.CDLL(None if os.name == "posix" else "ucrtbase")
 
@@ -37,9 +40,14 @@ def _native_code(module: str, name: str) -> jit.Code:
 
         return machine.llvm_source(getattr(import_module(f"{machine.__package__}.{module}"), name))
 
-    files = ("records.py", "native/machine.py", f"native/{module}.py")
-    texts = (Path(__file__).parent.joinpath(file).read_text(encoding="utf-8") for file in files)
-    return jit.load(name + "".join(texts), source)
+    return jit.load(identity(module, name), source)
+
+
+def identity(module: str, name: str) -> str:
+    """All that a native function's code depends on."""
+    modules = ("records", "native.machine", f"native.{module}")
+    code = [cache.fingerprint(f"{__package__}.{each}") for each in modules]
+    return repr((name, code, list(Place), PER_BYTE))
 
 
 @functools.cache
@@ -53,13 +61,6 @@ def pack(*words: int) -> bytes:
     return struct.pack(f"{len(words)}q", *words)
 
 
-def thread_limit() -> int:
-    """The processors that this process may use, or fewer if OMP_NUM_THREADS says so."""
-    available = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    wanted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
-    return max(1, min(available, int(wanted))) if wanted.isdecimal() else available
-
-
 SERIAL = pack(*Team(start=0, threads=1, grain=1, chunks=1))
 OWN_GRAIN = 250_000  # waking a thread takes some microseconds
 
@@ -70,7 +71,7 @@ def team_for(cost: int) -> bytes:
 
 
 def own_team(threads: int) -> bytes:
-    if threads == 1 or os.name != "posix":
+    if threads == 1:
         return SERIAL
     return pack(*Team(native_function("pool", "share"), threads, OWN_GRAIN, 8, _pool()))
 
@@ -78,25 +79,33 @@ def own_team(threads: int) -> bytes:
 @functools.cache
 def _pool() -> int:
     """The address of the process's pool. It is never freed, as its threads never end."""
-    names = [
-        f"pthread_{n}"
-        for n in ("create", "mutex_lock", "mutex_unlock", "cond_wait", "cond_broadcast")
-    ]
-    functions = [
-        address_of(getattr(_LIBC, n)) for n in (*names, "sched_yield", "fegetenv", "fesetenv")
-    ]
+    functions = map(address_of, (*_thread_functions(), _LIBC.fegetenv, _LIBC.fesetenv))
     address = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(MALLOC)(1024)
     objects = [address + 256, address + 512, address + 768]
     pool = Pool(native_function("pool", "helper"), *functions, *objects)
 
     def reset() -> None:
         ctypes.memmove(address, pack(*pool), 8 * len(pool))
-        _LIBC.pthread_mutex_init(ctypes.c_void_p(pool.mutex), None)
-        _LIBC.pthread_cond_init(ctypes.c_void_p(pool.condition), None)
+        ctypes.memset(pool.mutex, 0, 512)  # which is all that Windows's locks need
+        if os.name == "posix":
+            _LIBC.pthread_mutex_init(ctypes.c_void_p(pool.mutex), None)
+            _LIBC.pthread_cond_init(ctypes.c_void_p(pool.condition), None)
 
     reset()
-    os.register_at_fork(after_in_child=reset)  # a child has none of the threads
+    if os.name == "posix":
+        os.register_at_fork(after_in_child=reset)  # a child has none of the threads
     return address
+
+
+def _thread_functions() -> list[Any]:
+    """Those of `Pool`, from `create` to `pause`."""
+    if os.name == "posix":
+        names = ["create", "mutex_lock", "mutex_unlock", "cond_wait", "cond_broadcast"]
+        return [*(_LIBC[f"pthread_{name}"] for name in names), _LIBC.sched_yield]
+    names = ["AcquireSRWLockExclusive", "ReleaseSRWLockExclusive", "SleepConditionVariableSRW"]
+    names += ["WakeAllConditionVariable", "SwitchToThread"]
+    system = ctypes.CDLL("kernel32")
+    return [_LIBC["_beginthread"], *(system[name] for name in names)]
 
 
 def openmp_team(parallel: int, rank: int, threads: int) -> bytes:

@@ -9,13 +9,17 @@ from llvmlite import ir
 from ogive.targets.cpu import jit, runtime
 from ogive.targets.cpu.lanes import INT64
 from ogive.targets.cpu.plan import Plan
+from ogive.targets.cpu.records import XlaContext
+
+_MESSAGES = b"ogive: out of memory", b"ogive: XLA's call frame has a layout that is not known"
 
 
 class Handler:
     """Runs the plan that it was last given. XLA never forgets an `address`, so hold it for good."""
 
     def __init__(self) -> None:
-        self._context = (ctypes.c_int64 * 4)()
+        self._context = (ctypes.c_int64 * len(XlaContext._fields))()
+        self._context[-len(_MESSAGES) :] = list(map(runtime.address_of, _MESSAGES))
         self._held: object = None
 
         # XLA passes a handler nothing of our own, so a stub supplies the context.
@@ -29,7 +33,7 @@ class Handler:
         self.address = self._stub.address
 
     def assign(self, plan: Plan) -> None:
-        parts = (plan.code, runtime.team_for(plan.cost), b"ogive: out of memory")
+        parts = (plan.code, runtime.team_for(plan.cost), *_MESSAGES)
         self._held = parts, plan.kernels
         run = runtime.native_function("driver", "run")
         self._context[:] = [run, *map(runtime.address_of, parts)]

@@ -60,5 +60,10 @@ atomic_swap = _primitive(2, lambda b, at, n: b.atomic_rmw("xchg", _word(b, at), 
 def llvm_source(function: Callable[..., int]) -> tuple[str, str]:
     """The module that Numba makes of `function`, and the name of its C entry point."""
     signature = types.int64(*[types.int64] * function.__code__.co_argcount)
-    compiled = numba.cfunc(signature, error_model="numpy")(function)
+    # NUMBA_DISABLE_JIT is for debugging a user's own functions. Ours cannot run as Python.
+    was_disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, False
+    try:
+        compiled = numba.cfunc(signature, error_model="numpy")(function)
+    finally:
+        numba.config.DISABLE_JIT = was_disabled
     return compiled.inspect_llvm(), compiled.native_name

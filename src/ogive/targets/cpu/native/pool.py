@@ -1,10 +1,12 @@
-"""A pool of POSIX threads, for callers that have no team to lend.
+"""A pool of threads, for callers that have no team to lend.
 
 The caller starts on the job at once and waits only for helpers that joined in, so a thread that is
 slow to wake costs nothing. A second caller that finds the pool taken works alone.
 """
 
 from __future__ import annotations
+
+import os
 
 from ogive.targets.cpu import records
 from ogive.targets.cpu.native.machine import (
@@ -21,6 +23,8 @@ POOL = offsets(records.Pool)
 BUSY, ROUND, JOB = 8 * POOL.busy, 8 * POOL.round, 8 * POOL.job
 SEATS, ACTIVE, SLEEPERS = 8 * POOL.seats, 8 * POOL.active, 8 * POOL.sleepers
 PATIENCE = 200  # times that a helper yields before it sleeps: some tens of microseconds
+IS_WINDOWS = os.name == "nt"
+FOREVER = 0xFFFFFFFF  # a wait's time limit on Windows. POSIX's function takes none.
 
 
 def share(function: int, job: int, threads: int, address: int) -> int:
@@ -30,7 +34,11 @@ def share(function: int, job: int, threads: int, address: int) -> int:
         return call(function, job, 0, 0, 0)
     handle = on_stack(1)
     while pool[POOL.helpers] < threads - 1:
-        if call(pool[POOL.create], handle, 0, pool[POOL.helper], address) & 0xFFFFFFFF:
+        if IS_WINDOWS:
+            failed = call(pool[POOL.create], pool[POOL.helper], 0, address, 0) == -1
+        else:
+            failed = call(pool[POOL.create], handle, 0, pool[POOL.helper], address) & 0xFFFFFFFF
+        if failed:
             break
         pool[POOL.helpers] += 1
     pool[POOL.function], pool[POOL.seats] = function, threads - 1
@@ -69,7 +77,7 @@ def helper(address: int) -> int:
             call(pool[POOL.lock], pool[POOL.mutex], 0, 0, 0)
             atomic_add(address + SLEEPERS, 1)
             if atomic_read(address + ROUND) == seen:
-                call(pool[POOL.wait], pool[POOL.condition], pool[POOL.mutex], 0, 0)
+                call(pool[POOL.wait], pool[POOL.condition], pool[POOL.mutex], FOREVER, 0)
             atomic_add(address + SLEEPERS, -1)
             call(pool[POOL.unlock], pool[POOL.mutex], 0, 0, 0)
         if seen < 0:  # never, but Numba needs a way out to find the type of the result
