@@ -7,6 +7,8 @@
 `@pytest.mark.every_path` adds the targets that plain CPU arrays do not reach.
 `@pytest.mark.sampled(k)` runs one in k of a costly test's cases, and `@pytest.mark.slow` none,
 unless pytest is given `--all`.
+`--one-in=k` thins out a run further, for a slow platform.
+`@pytest.mark.kernels` leaves a test out where OGIVE_KERNELS=0.
 `pytest -k cuda` selects the runs on a GPU, which exist only where there is one.
 """
 
@@ -33,10 +35,12 @@ if not torch.cuda.is_available():  # Triton reads this when it is imported; see 
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run the slow tests, and every case")
+    parser.addoption("--one-in", type=int, default=1, metavar="K", help="run one test in K")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "sampled(k): without --all, one case in k runs")
+    config.addinivalue_line("markers", "kernels: it is about kernels, so OGIVE_KERNELS=0 skips it")
     config.addinivalue_line("markers", "slow: it runs only with --all")
     config.addinivalue_line("markers", "needs(*abilities): what `lib` must be able to do")
     config.addinivalue_line("markers", "every_path: `lib` also goes through the other targets")
@@ -58,15 +62,23 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("lib", able, ids=[library.name for library in able], indirect=True)
 
 
+def is_turn(counts, group, k):
+    """True once in k calls. The place moves, so that libraries and dtypes take turns."""
+    block, place = divmod(counts[group], k)
+    counts[group] += 1
+    return place == block % k
+
+
 def pytest_collection_modifyitems(config, items):
     counts, kept, left = collections.Counter(), [], []
     for item in items:
         (k,) = item.get_closest_marker("sampled", pytest.mark.sampled(1).mark).args
-        block, place = divmod(counts[item.function], k)
-        counts[item.function] += 1
-        # The place moves from block to block, so that libraries and dtypes take turns.
-        is_quick = place == block % k and not item.get_closest_marker("slow")
-        (kept if is_quick or config.getoption("all") else left).append(item)
+        is_quick = is_turn(counts, item.function, k) and not item.get_closest_marker("slow")
+        is_wanted = is_quick or config.getoption("all")
+        is_wanted = is_wanted and is_turn(counts, item.path, config.getoption("one_in"))
+        (kept if is_wanted else left).append(item)
+        if item.get_closest_marker("kernels") and os.environ.get("OGIVE_KERNELS") == "0":
+            item.add_marker(pytest.mark.skip(reason="kernels are off"))
     config.hook.pytest_deselected(items=left)
     items[:] = kept
     gc.freeze()  # or every collection walks through all of the frameworks' modules

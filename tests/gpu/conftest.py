@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from ogive.targets.availability import KERNELS_ARE_ON
 from tests.gpu.interpreter import interpreted
 from tests.libraries import Torch
 
@@ -10,6 +11,8 @@ from tests.libraries import Torch
 @pytest.fixture(params=["cuda" if torch.cuda.is_available() else "interpreter"])
 def gpu(request):
     pytest.importorskip("triton", reason="Triton exists only for Linux")
+    if not KERNELS_ARE_ON:
+        pytest.skip("kernels are off")
     if request.param == "cuda":
         yield Torch("cuda", "cuda")
     else:

@@ -64,6 +64,6 @@ def test_more_than_2_to_the_31_elements():
     assert (dalpha == -(2**21) - 5).all()
 
 
-def test_rows_too_long_for_a_kernel():
+def test_a_vocabulary():
     x = torch.randn(3, 50257, device="cuda")
     torch.testing.assert_close(og.log_softmax(x), x.log_softmax(-1))

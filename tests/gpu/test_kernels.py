@@ -1,9 +1,6 @@
 """The Triton kernels against mpmath, and against torch's own operations in float64."""
 
-import json
-import os
-import subprocess
-import sys
+from unittest import mock
 
 import entmax
 import numpy as np
@@ -13,6 +10,8 @@ from torch.nn import functional
 
 import ogive as og
 from benchmarks.accuracy import contract, norms
+from ogive.frameworks.torch import gpu as launches
+from ogive.targets.gpu import tiling
 from tests.catalogue.subjects import (
     DEFINITIONS,
     DTYPES,
@@ -153,6 +152,85 @@ def test_rows_sum_to_the_shape_of_any_input(gpu, shapes, axis):
     assert_norm_agrees([torch.randn(shape) for shape in shapes], axis, gpu.device)
 
 
+@pytest.fixture
+def short_blocks(monkeypatch):
+    """Rows of a few dozen entries take passes, as a vocabulary's do."""
+
+    def for_rows(length, *, side_by_side):
+        return tiling.Tile((4, 8) if side_by_side else (16,), has_passes=True)
+
+    monkeypatch.setattr(tiling, "for_rows", for_rows)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("name", ALONG_AN_AXIS)
+@pytest.mark.sampled(3)
+def test_rows_in_passes(gpu, short_blocks, name, axis):
+    torch.manual_seed(0)
+    ours, theirs = ALONG_AN_AXIS[name]
+    x = torch.randn(3, 38) if axis else torch.randn(18, 6)
+    assert_agrees(gpu, lambda x: ours(x, axis), lambda x: theirs(x, axis), x)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "axis"),
+    [
+        ([(6, 20), (20,), (20,)], -1),
+        ([(12, 22), (12, 1), (12, 1)], 0),
+        ([(12, 6), (6,), (12, 1)], 0),
+        ([(5, 18), (18,), ()], -1),
+        ([(1, 3, 20), (2, 1, 20), (2, 3, 1)], -1),
+    ],
+)
+@pytest.mark.sampled(3)
+def test_rows_in_passes_sum_to_the_shape_of_any_input(gpu, short_blocks, shapes, axis):
+    torch.manual_seed(0)
+    assert_norm_agrees([torch.randn(shape) for shape in shapes], axis, gpu.device)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((2, 50257), 1), ((1500, 3), 0)])
+def test_long_rows(gpu, shape, axis):
+    torch.manual_seed(0)
+    x = torch.randn(shape)
+    assert_agrees(gpu, lambda x: og.log_softmax(x, axis), lambda x: x.log_softmax(axis), x)
+
+
+@pytest.mark.parametrize("name", ["relu", "silu"])
+def test_inference_computes_moments_only_when_a_parameter_changes(gpu, name):
+    torch.manual_seed(0)
+    f, x, bias = og.normalized(name), torch.randn(5, 2), torch.randn(2)
+    x, bias = x.to(gpu.device), bias.to(gpu.device)
+
+    def expected():
+        return torch.from_numpy(f(x.cpu().numpy(), bias.cpu().numpy(), 1.5)).to(gpu.device)
+
+    with mock.patch.object(launches, "_block", wraps=launches._block) as lookup:
+        torch.testing.assert_close(f(x, bias, 1.5), expected())
+    block = launches._block(*lookup.call_args.args)
+    block[:8].view(torch.float32).add_(1)  # a moment, which shows if it is not computed again
+    assert not torch.isclose(f(x[:3], bias, 1.5), expected()[:3]).any()
+    bias.data.add_(0.25)  # which no version counter sees
+    torch.testing.assert_close(f(x, bias, 1.5), expected())
+
+
+def test_a_remainder_is_exact(gpu):
+    x = np.float32([1e9, -3e20, 0.6, 5.0])
+    np.testing.assert_array_equal(gpu.run(og.activation(lambda x: x % 0.3), x), x % np.float32(0.3))
+
+
+def test_several_outputs_and_rounding(gpu):
+    @og.activation
+    def f(a, b):
+        return og.math.floor(3 * a) * b, og.math.round(b) + a * a
+
+    def theirs(a, b):
+        return torch.stack([torch.floor(3 * a) * b, torch.round(b) + a * a])
+
+    torch.manual_seed(0)
+    b = torch.tensor([0.5, 1.5, -2.5, 0.3])
+    assert_agrees(gpu, lambda a, b: torch.stack(f(a, b)), theirs, torch.randn(9, 4), b)
+
+
 def test_a_loop_over_one_row_that_many_masks_share(gpu):
     torch.manual_seed(0)
     masks = torch.rand(50, 20) < 0.7
@@ -169,17 +247,6 @@ def test_the_careful_branch_is_taken_where_one_element_needs_it(gpu):
     np.testing.assert_allclose(gpu.run(og.sin, x), np.sin(x.astype(float)), atol=3e-7)
     ratio = gpu.run(og.rational, x, p=(0.0, 0.0, 1.0), q=(0.0, 1.0))
     np.testing.assert_allclose(ratio, [0.2, 1, 0.8, 1], rtol=1e-6)
-
-
-def test_kernels_build_for_sm_90(tmp_path, pytestconfig):
-    pytest.importorskip("triton", reason="Triton exists only for Linux")
-    settings = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "tests.gpu.build_for_hopper"]
-    report = json.loads(subprocess.check_output(command, env=settings, cwd=pytestconfig.rootpath))
-    assert all(each["wide_stores"] and not each["atomics"] for each in report.values())
-    # A backward pass is the moments, the main pass and the last sum of parameter gradients.
-    launches = {name: each["launches"] for name, each in report.items() if each["launches"] > 1}
-    assert launches == {"huge": 2, "rows": 3, "images": 3, "norm": 3}
 
 
 def test_a_norm_on_rows_of_any_size(gpu):

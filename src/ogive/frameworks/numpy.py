@@ -11,6 +11,7 @@ import numpy as np
 from ogive.frameworks.adapter import Adapter
 from ogive.frameworks.errors import unsupported_dtype
 from ogive.graph.program import ROW, Program, ProgramFamily
+from ogive.targets import availability, geometry
 from ogive.targets.geometry import FLOAT_SIZES, NUMBER, Layout
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ def run(program: Program, values: Sequence[Any]) -> Sequence[Any]:
         with np.errstate(all="ignore"):
             results = arrays.evaluate(program, ready, arrays.Namespace())
     else:
-        results = program.memo[_Call](*map(_signature, ready))(ready)
+        results = program.memo[_PLANNED](*map(_signature, ready))(ready)
     if lead is None:
         return [float(result) for result in results]
     if mask is not None:
@@ -100,16 +101,7 @@ class _Call:
 
         layouts = [NUMBER if each is None else _layout(*each) for each in signature]
         planned = call.Call(program, layouts)
-        self.outputs = [
-            (
-                out.shape,
-                signature[0][0],
-                None,
-                0,
-                tuple(s * FLOAT_SIZES[out.dtype] for s in out.strides),
-            )
-            for out in planned.plan.outputs
-        ]
+        self.outputs = _allocations(planned.plan.outputs, signature)
         self.run = planned.run_remembering if planned.can_remember else planned.run
         self.team = runtime.team_for(planned.plan.cost)
 
@@ -118,6 +110,35 @@ class _Call:
         arguments = [v if type(v) is float else v.ctypes.data for v in (*values, *outputs)]
         self.run(arguments, self.team)
         return outputs
+
+
+class _ArrayCall:
+    """The same without kernels."""
+
+    def __init__(self, program: Program, *signature: Any) -> None:
+        layouts = [NUMBER if each is None else _layout(*each) for each in signature]
+        full = geometry.broadcast([layout.shape for layout in layouts])
+        self.program = program
+        self.outputs = _allocations(geometry.output_layouts(program, layouts, full), signature)
+
+    def __call__(self, values: Sequence[Any]) -> list[NDArray[Any]]:
+        from ogive.targets import arrays, blocks
+
+        outputs = [np.ndarray(*output) for output in self.outputs]
+        with np.errstate(all="ignore"):
+            blocks.evaluate_into(outputs, self.program, values, arrays.Namespace())
+        return outputs
+
+
+_PLANNED = _Call if availability.KERNELS_ARE_ON else _ArrayCall
+
+
+def _allocations(outputs: Sequence[Layout], signature: Any) -> list[Any]:
+    """The arguments of `np.ndarray` for each output."""
+    return [
+        (out.shape, signature[0][0], None, 0, (*(s * FLOAT_SIZES[out.dtype] for s in out.strides),))
+        for out in outputs
+    ]
 
 
 def _layout(dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
@@ -139,7 +160,7 @@ class NumPyAdapter(Adapter):
         program, first = family.program(signature), values[0]
         if type(first) is np.ndarray and first.ndim:
             try:
-                return program.memo[_Call](*map(_signature, values))(values)
+                return program.memo[_PLANNED](*map(_signature, values))(values)
             except _NotReady:
                 pass
         return run(program, values)

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ogive.graph.node import Node
+from ogive.graph.node import REDUCTIONS, Node, hole
 from ogive.graph.program import FULL, ROW, Program, Shape
-from ogive.lowering.passes import Dialect, lower
+from ogive.graph.walk import frontier, ordered, varying_nodes
+from ogive.lowering.passes import Dialect, Stages, lower
+from ogive.memo import recent
 from ogive.targets.evaluator import Evaluator, LoopBody
 from ogive.targets.geometry import broadcast_error, working_bits
 
@@ -21,6 +23,7 @@ Step = Callable[[list[Array]], Any]
 # The rest is built from these. Libraries' own log1p, tanh and so on are not all accurate enough.
 EAGER = Dialect(frozenset({"exp", "expm1", "log", "sin", "cos", "pow", "top"}))
 
+_SORTING = 8  # the arrays that `top` holds at once, with the sort's own
 _ARITHMETIC = ("add", "sub", "mul", "lt", "le", "eq")
 _OPERATORS: dict[str, Callable[..., Array]] = {
     name: getattr(operator, name) for name in (*_ARITHMETIC, "neg")
@@ -37,8 +40,11 @@ class Namespace:
     def constant(self, value: Any, dtype: Any) -> Array:
         return self.xp.asarray(value, dtype=dtype)
 
+    def zeros(self, shape: Shape, dtype: Any) -> Array:
+        return self.xp.zeros(shape, dtype=dtype)
+
     def cast(self, array: Array, dtype: Any) -> Array:
-        return array.astype(dtype)
+        return array if array.dtype == dtype and self.xp is np else array.astype(dtype)
 
     def broadcast_shapes(self, *shapes: Shape) -> Shape:
         try:
@@ -49,6 +55,10 @@ class Namespace:
     def for_float64(self) -> Namespace:
         """Where work in float64 runs."""
         return self
+
+    def first_stage(self, program: Program, inputs: Sequence[Any], bits: int) -> list[Array] | None:
+        """The per-channel values, if there is a better way to them than array operations."""
+        return None
 
     def broadcast_to(self, array: Array, shape: Shape) -> Array:
         return self.xp.broadcast_to(array, shape)
@@ -84,44 +94,122 @@ def evaluate(program: Program, arrays: Sequence[Any], namespace: Namespace) -> l
     xp = namespace.xp
     shapes = [getattr(array, "shape", ()) for array in arrays]
     full = namespace.broadcast_shapes(*shapes)
-    bits = working_bits(program, full, is_double=arrays[0].dtype == xp.float64)
+    bits = precision(program, arrays, full, namespace)
     dtype = xp.float64 if bits == 64 else xp.float32
     stages = lower(program, bits, namespace.dialect)
 
-    per_channel = []
-    if stages.precise:
-        shape = namespace.broadcast_shapes(*(shapes[i] for i in stages.precise_inputs))
-        inputs, has_row = list(arrays), "expect" in program.operations
-        if has_row:  # quadrature takes place along a new last axis
-            shape = (*shape, 1)
-            for i in stages.precise_inputs:
-                inputs[i] = inputs[i] if isinstance(inputs[i], float) else inputs[i][..., None]
-        evaluator = _Arrays(namespace.for_float64(), xp.float64, inputs, shape)
-        per_channel = [y[..., 0] if has_row else y for y in evaluator.arrays(stages.precise, shape)]
+    per_channel = first_stage(program, stages, arrays, namespace.for_float64())
     place = namespace.for_float64() if bits == 64 else namespace
-    results = _Arrays(place, dtype, [*arrays, *per_channel], full).arrays(stages.main, full)
+    results = ArrayEvaluator(place, dtype, [*arrays, *per_channel], full).arrays(stages.main, full)
 
     outputs = []
     wanted = program.output_shapes(full, shapes)
     for result, shape, shaped_as in zip(results, wanted, program.shaped_as, strict=True):
-        summed = result if shaped_as == FULL else _sum_to(xp, result, shape, shaped_as == ROW)
-        outputs.append(namespace.cast(summed, arrays[max(shaped_as, 0)].dtype))
+        if shaped_as == ROW:
+            result = xp.sum(result, axis=-1, keepdims=True)
+        elif shaped_as != FULL:
+            result = sum_to(xp, result, shape)
+        outputs.append(namespace.cast(result, arrays[max(shaped_as, 0)].dtype))
     return outputs
 
 
-def _sum_to(xp: ModuleType, array: Array, shape: Shape, is_row: bool) -> Array:
-    if is_row:
-        return xp.sum(array, axis=-1, keepdims=True)
+def precision(program: Program, arrays: Sequence[Any], full: Shape, namespace: Namespace) -> int:
+    return working_bits(program, full, is_double=arrays[0].dtype == namespace.xp.float64)
+
+
+def first_stage(
+    program: Program, stages: Stages, arrays: Sequence[Any], namespace: Namespace
+) -> list[Array]:
+    if not stages.precise:
+        return []
+    shapes = (getattr(arrays[i], "shape", ()) for i in stages.precise_inputs)
+    shape = namespace.broadcast_shapes(*shapes)
+    inputs, has_row = list(arrays), "expect" in program.operations
+    if has_row:  # quadrature takes place along a new last axis
+        shape = (*shape, 1)
+        for i in stages.precise_inputs:
+            inputs[i] = inputs[i] if isinstance(inputs[i], float) else inputs[i][..., None]
+    evaluator = ArrayEvaluator(namespace, namespace.xp.float64, inputs, shape)
+    return [y[..., 0] if has_row else y for y in evaluator.arrays(stages.precise, shape)]
+
+
+def sum_to(xp: ModuleType, array: Array, shape: Shape) -> Array:
     padded = (1,) * (array.ndim - len(shape)) + tuple(shape)
     axes = tuple(i for i, size in enumerate(padded) if size != array.shape[i])
     return (xp.sum(array, axis=axes) if axes else array).reshape(shape)
 
 
-class _Arrays(Evaluator):
-    def __init__(self, namespace: Namespace, dtype: Any, inputs: Sequence[Any], shape: Shape):
+@recent
+def _schedule(roots: tuple[Node, ...], known: frozenset[Node]) -> list[tuple[Node, list[Node]]]:
+    """The nodes to compute in turn, each with those that it is the last to read."""
+    holes = {node.payload for node in known if node.op == "hole"}
+
+    def is_available(node: Node) -> bool:
+        return all(type(name) is int or name in holes for name in node.free)
+
+    def operands(node: Node) -> Sequence[Node]:
+        return frontier(node.args, is_available) if node.op == "loop" else node.args
+
+    steps: dict[Node, list[Node]] = {node: [] for node in ordered(roots, known, operands)}
+    last_readers = {operand: node for node in steps for operand in operands(node)}
+    kept = known.union(roots)
+    for operand, node in last_readers.items():
+        if operand not in kept:
+            steps[node].append(operand)
+    return list(steps.items())
+
+
+@recent
+def most_alive(
+    roots: tuple[Node, ...],
+    small: frozenset[int] = frozenset(),
+    has_long_rows: bool = False,
+    known: frozenset[Node] = frozenset(),
+) -> int:
+    """A bound on the arrays that exist at once. Left out are those made of `small` inputs, and
+    those with one value for each long row."""
+    varying = varying_nodes(ordered(roots), ("var", "position"))
+    alive: set[Node] = set()
+    count = most = 0
+
+    def weight(node: Node) -> int:
+        if has_long_rows and node not in varying:
+            return 0
+        if node.op == "loop":
+            return len(node.payload.holes)
+        return int(node.op != "const" and not (node.free and node.free <= small))
+
+    for node, finished in _schedule(roots, known):
+        inside = _SORTING if node.op == "top" else 0
+        if node.op == "loop":
+            around = known.union(alive, map(hole, node.payload.holes))
+            inside = most_alive(node.args[len(node.payload.holes) :], small, has_long_rows, around)
+        count += weight(node)
+        most = max(most, count + inside)
+        count -= sum(map(weight, finished))
+        alive = (alive | {node}).difference(finished)
+    return most + 1  # a result on its way to an output
+
+
+class ArrayEvaluator(Evaluator):
+    """Values are arrays that broadcast to `shape`. A row begins at the position `start`."""
+
+    def __init__(
+        self, namespace: Namespace, dtype: Any, inputs: Sequence[Any], shape: Shape, start: int = 0
+    ) -> None:
         super().__init__()
         self.namespace, self.xp = namespace, namespace.xp
-        self.dtype, self.inputs, self.shape = dtype, inputs, shape
+        self.dtype, self.inputs, self.shape, self.start = dtype, inputs, shape, start
+
+    def values(self, roots: Sequence[Node]) -> list[Any]:
+        """Each other value is let go after its last use."""
+        known = self.known
+        for node, finished in _schedule(tuple(roots), frozenset(known)):
+            is_reduction = node.op in REDUCTIONS
+            known[node] = self.reductions([node])[0] if is_reduction else self._single(node)
+            for each in finished:
+                del known[each]
+        return [known[root] for root in roots]
 
     def array(self, value: Any) -> Array:
         """Constants stay Python numbers for as long as they can, which keeps graphs small."""
@@ -154,7 +242,8 @@ class _Arrays(Evaluator):
             case "flag":
                 return namespace.constant(node.payload, xp.bool)
             case "position":
-                return namespace.positions(self.shape[-1], self.dtype)
+                positions = namespace.positions(self.shape[-1], self.dtype)
+                return positions + self.start if self.start else positions
             case "select":
                 return xp.where(*args)
             case "top":
@@ -173,8 +262,8 @@ class _Arrays(Evaluator):
 
     def reductions(self, nodes: Sequence[Node]) -> list[Array]:
         results = []
-        for node, body in zip(nodes, self.values([node.args[0] for node in nodes]), strict=True):
-            body = self.array(body)
+        for node in nodes:
+            body = self.array(self.known[node.args[0]])
             body = self.namespace.broadcast_to(
                 body, self.namespace.broadcast_shapes(body.shape, self.shape)
             )

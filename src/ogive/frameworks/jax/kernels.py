@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import weakref
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from typing import Any
 
@@ -13,10 +15,11 @@ import numpy as np
 from jax.extend.mlir.dialects import stablehlo
 
 from ogive.frameworks.jax import private
-from ogive.graph.program import Program
+from ogive.graph.node import var
+from ogive.graph.program import Program, program
 from ogive.graph.walk import digest
 from ogive.memo import Registry, fork_safe_lock
-from ogive.targets import geometry
+from ogive.targets import availability, geometry
 
 _SMALL = 1 << 16  # below it, fusing a cheap function into its neighbours saves more than a kernel
 _MOST_PERMANENT = 512
@@ -30,12 +33,39 @@ _lock = fork_safe_lock()
 
 def is_suitable(ctx: Any, program: Program) -> bool:
     """Whether a kernel can stand in for XLA's own code."""
-    if not private.can_call_kernels(ctx):
+    if not availability.KERNELS_ARE_ON or not private.can_call_kernels(ctx):
         return False
     if program.is_cheap and max(prod(aval.shape) for aval in ctx.avals_in) < _SMALL:
         return False
     # XLA cannot split a foreign call among devices.
-    return not private.is_shared(ctx) and all(prod(aval.shape) for aval in ctx.avals_in)
+    if private.is_shared(ctx) or not all(prod(aval.shape) for aval in ctx.avals_in):
+        return False
+    return _is_accepted()
+
+
+@functools.cache
+def _is_accepted() -> bool:
+    """Whether XLA takes our handler and calls it as we expect, which a later XLA may not."""
+    x = np.array([1, 2, 3], np.float32)
+    try:
+        device = jax.local_devices(backend="cpu")[0]  # XLA looks at a handler once it has started
+        layout = geometry.dense("float32", x.shape, [0])
+        target = _target(program(2, [var(0) - 2 * var(1)]), (layout, layout))
+        call = jax.ffi.ffi_call(target.name, jax.ShapeDtypeStruct(x.shape, x.dtype))
+        # In a thread of its own, which is inside none of the user's traces and settings.
+        with ThreadPoolExecutor(1) as thread:
+            result = thread.submit(_run_on, device, call, x, x * x).result()
+        if result != [-1, -6, -15]:
+            raise RuntimeError(f"a trial gave {result}")
+    except Exception as error:
+        availability.warn_of_fallback("XLA rejects ogive's kernels", error, "Upgrade ogive")
+        return False
+    return True
+
+
+def _run_on(device: Any, function: Any, *arrays: np.ndarray) -> Any:
+    with jax.transfer_guard("allow"), jax.disable_jit(False):
+        return jax.jit(function)(*jax.device_put(arrays, device)).tolist()
 
 
 def lower(ctx: Any, program: Program, operands: Sequence[Any]) -> Any:

@@ -104,7 +104,7 @@ class _Launch:
 
 @functools.lru_cache(maxsize=64)  # few, as each holds a record of all its layers
 def _launch(chain: Chain, *sizes: Any) -> _Launch | None:
-    return _Launch(chain, *sizes) if kernels.has_kernels(chain.unit, _CPU, 1) else None
+    return _Launch(chain, *sizes) if kernels.has_kernels(_CPU) else None
 
 
 class _Node(torch.autograd.Function):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import ctypes
 import functools
-import importlib.util
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -19,9 +18,8 @@ from ogive.frameworks.torch.kept import Dropped
 from ogive.frameworks.views import Views, inward, outward
 from ogive.graph.program import Program
 from ogive.graph.split import Split
-from ogive.targets import handover
+from ogive.targets import availability, handover
 from ogive.targets.geometry import NUMBER, Layout, NeedsCopy
-from ogive.targets.gpu.tiling import LONGEST_ROW
 
 DTYPES = {
     torch.float16: "float16",
@@ -98,16 +96,16 @@ def _launch(program: Program, views: Views, *signature: Any) -> Launch | None:
     return launch
 
 
-def has_kernels(program: Program, device: torch.device, length: Any) -> bool:
-    """Whether kernels take every call with this length on its last axis, which may be a symbol."""
-    if device.type != "cuda" or not importlib.util.find_spec("triton"):
-        return device.type == "cpu"
-    return not program.has_rows or (type(length) is int and length <= LONGEST_ROW)
+def has_kernels(device: torch.device) -> bool:
+    if device.type != "cuda" or not availability.KERNELS_ARE_ON:
+        return device.type == "cpu" and availability.KERNELS_ARE_ON
+    from ogive.frameworks.torch import gpu
+
+    return gpu.has_triton(device)
 
 
 def _plan(program: Program, inputs: Sequence[Layout], device: torch.device) -> Launch | None:
-    length = max(each.shape[-1] if each.shape else 1 for each in inputs if each.dtype != "uint8")
-    if not has_kernels(program, device, length):
+    if not has_kernels(device):
         return None
     if device.type == "cpu":
         return _CpuLaunch(program, inputs, device)
@@ -136,7 +134,10 @@ class Launch(abc.ABC):
 
     def allocate_as(self, outputs: Sequence[Layout]) -> None:
         self.outputs = outputs
-        self._allocators = [allocator(output, self.device) for output in outputs]
+        self._allocators = list(map(self.allocator, outputs))
+
+    def allocator(self, layout: Layout) -> Callable[[], Tensor]:
+        return allocator(layout, self.device)
 
     @abc.abstractmethod
     def run(self, arguments: list[Any], inferring: bool) -> tuple[Tensor, ...]:

@@ -36,7 +36,8 @@ def run(program: Program, values: Sequence[Any]) -> Sequence[Tensor]:
         pinned(program.key)
     places = [i for i, value in enumerate(values) if type(value) is float]
     tensors = [value for value in values if type(value) is not float]
-    inferring = not torch.is_grad_enabled()
+    # What a GPU remembers must not come from the memory of a compiler's CUDA graph.
+    inferring = not torch.is_grad_enabled() and tensors[0].is_cpu
     return _OPERATOR(program.key, inferring, tensors, [values[i] for i in places], places)
 
 
@@ -114,9 +115,8 @@ def _compute(
     if ready:
         return ready[0].run(ready[1], inferring)
     outputs = _allocate(program, values)
-    if not all(tensor.numel() for tensor in tensors):  # an empty row has no maximum
-        return [output.zero_() for output in outputs]
-    return list(map(Tensor.copy_, outputs, namespace.evaluate(program, values)))
+    namespace.evaluate_into(outputs, program, values)
+    return outputs
 
 
 def _fake(

@@ -146,6 +146,7 @@ def _public_empty(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
 
 # Inductor's own allocation, in half the time.
 empty_on_cpu = _find("torch._C._dynamo.guards:_empty_strided_cpu", _public_empty)
+empty_on_current_gpu = _find("torch._C._dynamo.guards:_empty_strided_cuda")
 # The library that is linked to torch's OpenMP threads. Without it, kernels use our own pool.
 LIBRARY_PATH = _find("torch._C:__file__")
 

@@ -87,10 +87,7 @@ def split_for_compiler(program: Program, values: Sequence[Any]) -> Split | None:
     layouts = [NUMBER if type(value) is float else _first_layout(value) for value in values]
     if any(None in layout.shape + layout.strides for layout in layouts):
         return None
-    shapes = (value.shape for value in values if type(value) is not float)
-    if not kernels.has_kernels(
-        program, values[0].device, (1, *torch.broadcast_shapes(*shapes))[-1]
-    ):
+    if not kernels.has_kernels(values[0].device):
         return None
     split = handover.choose(program, wanted, layouts)
     # A compiled graph cannot notice that a checkpoint has packed values again in another order.
@@ -113,4 +110,6 @@ def is_better_inline(program: Program, values: Sequence[Any]) -> bool:
     # Given a backward pass, the compiler would save its masks, which is several times as slow.
     if not program.is_cheap or max(program.shaped_as) >= 0:
         return False
+    if not tensors[0].is_cpu:  # where memory is no faster for being ours
+        return True
     return all(type(size := tensor.numel()) is int and size < _LARGEST_INLINE for tensor in tensors)

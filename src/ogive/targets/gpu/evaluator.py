@@ -5,20 +5,22 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Self
 
 import numpy as np
 
-from ogive.graph.node import Node
+from ogive.graph.node import REDUCTIONS, Node
 from ogive.graph.walk import ordered
 from ogive.lowering.elementary import FORMATS
 from ogive.lowering.passes import Dialect
 from ogive.targets.evaluator import Evaluator, LoopBody
 
-# In float32 the hardware's exp is good to 2 ulps for an input one rounding away, which is enough.
-# Its division could take tanh above 1 and its square root flushes subnormals, so both are rounded
-# correctly.
-DIALECT = Dialect(frozenset({"exp"}))
+# In float32 the hardware's exp is good to 2 ulps for an input one rounding away, and its reciprocal
+# to 1 ulp. That is enough for elementary functions. A formula's own divisions and square roots are
+# rounded correctly.
+DIALECT = Dialect(frozenset({"exp", "reciprocal"}))
 
 _TEMPLATES = {
     "add": "{} + {}",
@@ -36,11 +38,14 @@ _TEMPLATES = {
     "sqrt": "tl.sqrt({})",
     "abs": "tl.abs({})",
     "floor": "tl.floor({})",
-    "fmod": "{} % {}",
+    "fmod": "libdevice.fmod({}, {})",  # Triton's own is a − b · trunc(a / b), which rounds
     "exp": "tl.exp({})",
+    "reciprocal": "1.0 / {}",
     "libm_sin": "tl.sin({})",
     "libm_cos": "tl.cos({})",
 }
+# NVIDIA's single instructions, without the steps around them that keep subnormals.
+_INSTRUCTIONS = {"exp": ("ex2", f"{{}} * {math.log2(math.e)}"), "reciprocal": ("rcp", "{}")}
 _WORTH_A_BRANCH = 24  # operations, against the cost of a vote among a block's threads
 
 
@@ -53,8 +58,11 @@ class Lines:
     def add(self, line: str) -> None:
         self.text.append("    " * self._depth + line)
 
+    def new_name(self) -> str:
+        return f"v{next(self._names)}"
+
     def let(self, expression: str) -> str:
-        name = f"v{next(self._names)}"
+        name = self.new_name()
         self.add(f"{name} = {expression}")
         return name
 
@@ -69,14 +77,15 @@ class Lines:
 class SourceEvaluator(Evaluator):
     """Values are names of Triton tensors, which broadcast to `block`. Rows lie on its last axis."""
 
-    def __init__(self, lines: Lines, bits: int, block: tuple[int, ...]) -> None:
+    def __init__(self, lines: Lines, bits: int, block: tuple[int, ...], has_ptx: bool) -> None:
         super().__init__()
-        self.lines, self.bits, self.block = lines, bits, block
+        self.lines, self.bits, self.block, self.has_ptx = lines, bits, block, has_ptx
         self.dtype = f"tl.float{bits}"
         self.position = ""  # set where there are rows, with their length and the two masks
         self.length = ""
         self.in_row = ""
         self.real_row: Sequence[str] = ()
+        self.varying: Collection[Node] = ()  # the nodes that change along a row
 
     def operation(self, node: Node, *args: str) -> str:
         return self.lines.let(self._expression(node, *args))
@@ -104,6 +113,10 @@ class SourceEvaluator(Evaluator):
                 return result
             case "sqrt" | "div" if self.bits == 32:
                 return f"tl.{node.op}_rn({', '.join(args)})"
+            case "exp" | "reciprocal" if self.bits == 32 and self.has_ptx:
+                name, operand = _INSTRUCTIONS[node.op]
+                code = f'"{name}.approx.ftz.f32 $0, $1;", "=r,r", [{operand.format(*args)}]'
+                return f"tl.inline_asm_elementwise({code}, tl.float32, True, 1)"
             case "round":  # to even, by adding a number whose last place is 1
                 size, whole = self.lines.let(f"tl.abs({args[0]})"), self._constant(2.0**fraction)
                 near = self.lines.let(
@@ -132,24 +145,23 @@ class SourceEvaluator(Evaluator):
         return f"tl.broadcast_to({value}, {shape})"
 
     def reductions(self, nodes: Sequence[Node]) -> list[str]:
-        results = []
-        for node, body in zip(nodes, self.values([node.args[0] for node in nodes]), strict=True):
-            function, neutral = ("sum", 0.0) if node.op == "row_sum" else ("max", -math.inf)
-            padded = self.filled(
-                f"tl.where({self.in_row}, {body}, {self._constant(neutral)})", self.block
-            )
-            results.append(
-                self.lines.let(f"tl.{function}({padded}, {len(self.block) - 1}, keep_dims=True)")
-            )
-        return results
+        return list(map(self.folded, nodes, self.values([node.args[0] for node in nodes])))
+
+    def folded(self, node: Node, body: str) -> str:
+        """The reduction of what the block holds of each row."""
+        function, neutral = ("sum", 0.0) if node.op == "row_sum" else ("max", -math.inf)
+        kept = f"tl.where({self.in_row}, {body}, {self._constant(neutral)})"
+        padded = self.filled(kept, self.block)
+        return self.lines.let(f"tl.{function}({padded}, {len(self.block) - 1}, keep_dims=True)")
 
     def rare_selects(self, test: str, nodes: Sequence[Node]) -> list[str]:
         careful = ordered([node.args[1] for node in nodes], skip=self.known)
-        heavy = len(careful) > _WORTH_A_BRANCH or any(n.op.startswith("libm") for n in careful)
-        if self.position or not heavy:
+        has_heavy = any(n.op.startswith("libm") or n.op in REDUCTIONS for n in careful)
+        if len(careful) <= _WORTH_A_BRANCH and not has_heavy:
             return super().rare_selects(test, nodes)
-        results = [self.lines.let(self.filled(self.known[n.args[2]], self.block)) for n in nodes]
-        with self.lines.block(f"if {self._any(test, self.block)}"):
+        usual = [self.filled(self.known[node.args[2]], self._shape(node)) for node in nodes]
+        results = list(map(self.lines.let, usual))
+        with self.lines.block(f"if {self._any(test, self._shape(nodes[0].args[0]))}"):
             values = self.scope({}).values([node.args[1] for node in nodes])
             for result, value in zip(results, values, strict=True):
                 self.lines.add(f"{result} = tl.where({test}, {value}, {result})")
@@ -170,5 +182,41 @@ class SourceEvaluator(Evaluator):
             lines.add(f"{running} = {any_running()}")
         return state
 
+    def _shape(self, node: Node) -> tuple[int, ...]:
+        return self.block if node in self.varying or not self.position else (*self.block[:-1], 1)
+
     def _any(self, test: str, shape: tuple[int, ...]) -> str:
         return f"tl.max({self.filled(test, shape)}.to(tl.int32)) > 0"
+
+
+class PassEvaluator(SourceEvaluator):
+    """For rows that are longer than a block. It knows what is the same all along a row, and goes
+    through the row again, from cache, for each round of reductions."""
+
+    # Opens a loop over the row, and gives the inputs that change on the way.
+    along_row: Callable[[], AbstractContextManager[Mapping[Node, str]]]
+    is_in_pass = False
+
+    def is_available(self, node: Node) -> bool:
+        return (self.is_in_pass or node not in self.varying) and super().is_available(node)
+
+    @contextlib.contextmanager
+    def in_pass(self) -> Iterator[Self]:
+        with self.along_row() as inputs:
+            inside = self.scope(inputs)
+            inside.is_in_pass = True
+            yield inside
+
+    def reductions(self, nodes: Sequence[Node]) -> list[str]:
+        lines, shape = self.lines, (*self.block[:-1], 1)
+        starts = {"row_sum": "0, tl.float64", "row_max": f'float("-inf"), {self.dtype}'}
+        totals = [lines.let(f"tl.full({shape}, {starts[node.op]})") for node in nodes]
+        with self.in_pass() as inside:
+            bodies = inside.values([node.args[0] for node in nodes])
+            for total, node, body in zip(totals, nodes, bodies, strict=True):
+                part = self.folded(node, body)
+                if node.op == "row_sum":
+                    lines.add(f"{total} += {part}.to(tl.float64)")
+                else:
+                    lines.add(f"{total} = tl.where({part} > {total}, {part}, {total})")
+        return [lines.let(f"{total}.to({self.dtype})") for total in totals]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from itertools import compress
 from math import ceil, gcd, prod
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from ogive.graph.node import var
 from ogive.graph.program import Program
 from ogive.graph.walk import ordered
+from ogive.lowering.passes import variables
 from ogive.lowering.quadrature.panels import ROW_LENGTH
 from ogive.targets import geometry
 from ogive.targets.geometry import ITEM_SIZES, Dimension, Layout
@@ -47,7 +49,8 @@ class Plan(Planner):
         axis = len(work.shape) - 1
         loops = _nest(work, [each for each in work.order if each != axis])
         loops.append(geometry.row_loop([b.layout for b in (*work.reads, *work.writes)], work.shape))
-        tile = tiling.for_rows(work.shape[-1], side_by_side=work.order[-1] != axis)
+        side_by_side = work.order[-1] != axis and loops[-2].size > 1
+        tile = tiling.for_rows(work.shape[-1], side_by_side=side_by_side)
         if summed := _summed(work):
             self._add_summing(work, loops, tile, summed, has_rows=True)
         else:
@@ -170,6 +173,7 @@ class Plan(Planner):
             huge,
             has_rows,
             tile.stages,
+            tile.has_passes,
         )
         spread = prod(compress(tile.counts(loops), (not each for each in parts.looped)))
         sizes = [*(loop.size for loop in loops[:-1]), loops[-1].size // multiple]
@@ -181,6 +185,30 @@ class Plan(Planner):
                 [*sizes, *general, parts.tiles, parts.stride],
             )
         )
+
+
+class RememberingPlan(Plan):
+    """Keeps the per-channel values in a block, beside the parameters that they came from. Its
+    address follows those of the outputs. The first kernel compares, so the host never waits."""
+
+    def __init__(self, program: Program, inputs: Sequence[Layout]) -> None:
+        self.block: list[Layout] = []
+        self.block_bytes = 0
+        super().__init__(program, inputs)
+
+    def reserve_per_channel(self, layout: Layout) -> Buffer:
+        item = ITEM_SIZES[layout.dtype]
+        self.block.append(layout._replace(offset=self.block_bytes // item))
+        self.block_bytes += ceil(layout.size * item / 16) * 16
+        return Buffer(self.block[-1], Place.POINTER, len(self.inputs) + len(self.outputs))
+
+    def add_precise(self, work: Work) -> None:
+        wide = work.writes[0].layout._replace(dtype="float64")
+        copies = [self.reserve_per_channel(wide) for _ in work.reads]
+        nodes = (*work.nodes, *map(var, variables(work.nodes)))
+        super().add_precise(work._replace(nodes=nodes, writes=[*work.writes, *copies]))
+        kernel = dataclasses.replace(self.steps[-1].kernel, skips_unchanged=bool(copies))
+        self.steps[-1] = self.steps[-1]._replace(kernel=kernel)
 
 
 class _Parts(NamedTuple):

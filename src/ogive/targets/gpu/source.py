@@ -7,17 +7,19 @@ values, so a new shape seldom needs a new kernel.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ogive.graph.node import Node, var
-from ogive.graph.walk import frontier
+from ogive.graph.walk import frontier, ordered, varying_nodes
 from ogive.lowering.passes import variables
 from ogive.targets.geometry import PACKED, PER_BYTE
-from ogive.targets.gpu.evaluator import Lines, SourceEvaluator
+from ogive.targets.gpu.evaluator import Lines, PassEvaluator, SourceEvaluator
 
 GENERAL = 2  # a stride that is an argument
+_OWN_PART = " + part * part_stride"
 
 
 class Level(NamedTuple):
@@ -47,6 +49,9 @@ class Kernel:
     huge: bool  # whether offsets need 64 bits
     has_rows: bool = False  # whether the last level is a whole row
     stages: int = 1  # of the pipeline that loads tiles ahead in a loop
+    has_passes: bool = False  # whether a row is longer than its block
+    # Whether the last outputs are copies of the inputs. Where they still are, nothing is done.
+    skips_unchanged: bool = False
     aligned: bool = True  # whether all addresses are multiples of 16
 
     def arguments(self) -> list[str]:
@@ -65,9 +70,10 @@ class Kernel:
         ]
 
 
-def source(kernel: Kernel) -> str:
+def source(kernel: Kernel, *, has_ptx: bool) -> str:
+    """`has_ptx` says that it is for one of NVIDIA's GPUs."""
     writer = _Writer(kernel)
-    writer.write()
+    writer.write(has_ptx)
     return "\n".join([f"def kernel({', '.join(kernel.arguments())}):", *writer.lines.text, ""])
 
 
@@ -79,65 +85,125 @@ class _Writer:
         self.block = tuple(kernel.levels[i].block for i in self.blocked)
         self.inputs = {var(index): k for k, index in enumerate(variables(kernel.outputs))}
         self.outputs = list(enumerate(kernel.outputs, len(self.inputs)))
+        self.looped = [i for i, level in enumerate(kernel.levels) if level.looped]
+        along = range(len(kernel.operands)) if kernel.has_rows else ()
+        self.along_row = {k for k in along if self.blocked[-1] in self._moves(k)}
+        self.streamed = self.along_row if kernel.has_passes else set()  # only passes touch them
 
-    def write(self) -> None:
+    def write(self, has_ptx: bool) -> None:
         kernel, lines = self.kernel, self.lines
         self._unpack_arguments()
-        looped = [i for i, level in enumerate(kernel.levels) if level.looped]
-        spread = [i for i in range(len(kernel.levels)) if i not in looped]
+        spread = [i for i in range(len(kernel.levels)) if i not in self.looped]
         lines.add(f"part = tl.program_id(0).to({self.index_type})")
-        self._locate("part", spread, leave_rest=bool(looped))
+        self._locate("part", spread, leave_rest=bool(self.looped))
 
-        evaluator = SourceEvaluator(lines, kernel.bits, self.block)
-        *beside, last = self.blocked
+        # What does not change from tile to tile is loaded and computed once.
+        evaluator = self._evaluator(spread, has_ptx)
+        steady = [k for k in self.inputs.values() if set(self._moves(k)).isdisjoint(self.looped)]
+        evaluator.known.update(self._loaded(set(steady) - self.streamed))
+        fixed = frozenset(node.payload for node in evaluator.known)
+        with self._if_changed(evaluator) if kernel.skips_unchanged else contextlib.nullcontext():
+            evaluator.prepare(frontier(kernel.outputs, lambda node: node.free <= fixed))
+            if self.looped:
+                self._write_part(evaluator, set(self.inputs.values()).difference(steady))
+            else:
+                self._write_tile(evaluator, {})
+
+    def _evaluator(self, spread: Sequence[int], has_ptx: bool) -> SourceEvaluator:
+        kernel, (*beside, last) = self.kernel, self.blocked
+        kind = PassEvaluator if kernel.has_passes else SourceEvaluator
+        evaluator = kind(self.lines, kernel.bits, self.block, has_ptx)
         if kernel.has_rows:
             evaluator.position, evaluator.length = f"index{last}", f"size{last}"
             evaluator.in_row = f"mask{last}"
             evaluator.real_row = [f"mask{i}" for i in beside if i in spread]
-        # What does not change from tile to tile is loaded and computed once.
-        steady = {n: k for n, k in self.inputs.items() if not set(self._moves(k)) & set(looped)}
-        evaluator.known.update({node: self._load(k) for node, k in steady.items()})
-        fixed = frozenset(node.payload for node in steady)
-        evaluator.prepare(frontier(kernel.outputs, lambda node: node.free <= fixed))
-        if not looped:
-            for k, node in self.outputs:
-                self._store(k, evaluator.known[node])
-            return
+            per_row = {node for node, k in self.inputs.items() if k not in self.along_row}
+            nodes = ordered(kernel.outputs, skip=per_row)
+            evaluator.varying = varying_nodes(nodes, ("var", "position", "table"))
+        if isinstance(evaluator, PassEvaluator):
+            evaluator.along_row = self._along_row
+        return evaluator
 
-        summed = [(k, node) for k, node in self.outputs if kernel.operands[k].summed]
-        # The levels that each total spans. One value for each row counts once.
-        spans = {
-            k: beside if kernel.has_rows and last not in self._moves(k) else self.blocked
-            for k, _ in summed
+    @contextlib.contextmanager
+    def _if_changed(self, evaluator: SourceEvaluator) -> Iterator[None]:
+        tests = []
+        for k, node in self.outputs[len(self.outputs) - len(self.inputs) :]:
+            old, new = self._load(k), evaluator.known[node]
+            test = f"({old}.to(tl.int64, bitcast=True) != {new}.to(tl.int64, bitcast=True))"
+            mask = self._mask(self._moves(k))
+            tests.append(test if mask == "None" else f"({test} & {mask})")
+        changed = self.lines.let(f"tl.max(({' | '.join(tests)}).to(tl.int32)) > 0")
+        self.lines.add("tl.debug_barrier()")  # all threads have read a copy before one writes it
+        with self.lines.block(f"if {changed}"):
+            yield
+
+    def _write_part(self, evaluator: SourceEvaluator, moving: set[int]) -> None:
+        """Go through several tiles, and sum over them."""
+        kernel, lines, beside = self.kernel, self.lines, self.blocked[:-1]
+        totals = {
+            k: lines.let(f"tl.full({self._shape(self._spans(k))}, 0, {evaluator.dtype})")
+            for k, _ in self.outputs
+            if kernel.operands[k].summed and k not in self.streamed
         }
-        totals = [
-            lines.let(f"tl.full({self._shape(spans[k])}, 0, {evaluator.dtype})") for k, _ in summed
-        ]
-        lines.add(
-            f"end = tl.minimum((part + 1) * part_tiles, {' * '.join(map(self._tiles, looped))})"
-        )
-        with lines.block(
-            f"for step in tl.range(part * part_tiles, end, num_stages={kernel.stages})"
-        ):
+        tiles = " * ".join(map(self._tiles, self.looped))
+        lines.add(f"first, end = part * part_tiles, tl.minimum((part + 1) * part_tiles, {tiles})")
+        with lines.block(f"for step in tl.range(first, end, num_stages={kernel.stages})"):
             lines.add(f"tile = step + tl.full((), 0, {self.index_type})")
-            self._locate("tile", looped, leave_rest=False)
-            inside = evaluator.scope(
-                {n: self._load(k) for n, k in self.inputs.items() if n not in steady}
-            )
+            self._locate("tile", self.looped, leave_rest=False)
+            inside = evaluator.scope(self._loaded(moving - self.streamed))
             inside.real_row = [f"mask{i}" for i in beside if kernel.has_rows]
-            inside.values(kernel.outputs)
-            for k, node in self.outputs:
-                if not kernel.operands[k].summed:
-                    self._store(k, inside.known[node])
-            for total, (k, node) in zip(totals, summed, strict=True):
-                term = inside.known[node]
-                term = f"tl.where({self._mask(spans[k])}, {term}, 0)" if spans[k] else term
-                lines.add(f"{total} += {term}")
-        for total, (k, _) in zip(totals, summed, strict=True):
-            for axis, level in enumerate(self.blocked):
-                if level in looped:
-                    total = lines.let(f"tl.sum({total}, {axis}, keep_dims=True)")
-            self._store(k, total, " + part * part_stride")
+            self._write_tile(inside, totals)
+        for k, total in totals.items():
+            self._store(k, self._over_block(total), _OWN_PART)
+
+    def _write_tile(self, evaluator: SourceEvaluator, totals: Mapping[int, str]) -> None:
+        evaluator.prepare(self.kernel.outputs)
+        for k, node in self.outputs:
+            if k in totals:
+                self.lines.add(f"{totals[k]} += {self._term(k, evaluator.known[node])}")
+            elif k not in self.streamed:
+                self._store(k, evaluator.known[node])
+        streamed = {k: node for k, node in self.outputs if k in self.streamed}
+        if not (streamed and isinstance(evaluator, PassEvaluator)):
+            return
+        summed = [k for k in streamed if self.looped and self.kernel.operands[k].summed]
+        with evaluator.in_pass() as inside:
+            for k, value in zip(streamed, inside.values([*streamed.values()]), strict=True):
+                if k not in summed:
+                    self._store(k, value)
+                    continue
+                # No registers hold a long row's totals, so each tile adds to them in memory.
+                term = self._over_block(inside.filled(self._term(k, value), self.block))
+                is_later = f"(0 * {inside.position} + step > first)"
+                mask = f"{self._mask(self._moves(k))} & {is_later}"
+                before = f"tl.load({self._pointer(k)}{_OWN_PART}, {mask}, 0)"
+                self._store(k, self.lines.let(f"{before} + {term}"), _OWN_PART)
+        if summed:  # another thread may read them next
+            self.lines.add("tl.debug_barrier()")
+
+    @contextlib.contextmanager
+    def _along_row(self) -> Iterator[dict[Node, str]]:
+        level, start = self.blocked[-1], self.lines.new_name()
+        with self.lines.block(f"for {start} in tl.range(0, size{level}, {self.block[-1]})"):
+            self._index(level, start)
+            yield self._loaded(self.streamed)
+
+    def _spans(self, k: int) -> Sequence[int]:
+        """The levels that a total spans. One value for each row counts once."""
+        is_per_row = self.kernel.has_rows and k not in self.along_row
+        return self.blocked[:-1] if is_per_row else self.blocked
+
+    def _term(self, k: int, value: str) -> str:
+        return f"tl.where({self._mask(spans)}, {value}, 0)" if (spans := self._spans(k)) else value
+
+    def _over_block(self, total: str) -> str:
+        for axis, level in enumerate(self.blocked):
+            if level in self.looped:
+                total = self.lines.let(f"tl.sum({total}, {axis}, keep_dims=True)")
+        return total
+
+    def _loaded(self, operands: set[int]) -> dict[Node, str]:
+        return {node: self._load(k) for node, k in self.inputs.items() if k in operands}
 
     def _unpack_arguments(self) -> None:
         kernel, add = self.kernel, self.lines.add
@@ -168,13 +234,16 @@ class _Writer:
             if not whole_row and (leave_rest or level != levels[0]):
                 tile = self.lines.let(f"{counter} % {self._tiles(level)}")
                 self.lines.add(f"{counter} = {counter} // {self._tiles(level)}")
-            if block := self.kernel.levels[level].block:
-                axes = ", ".join(":" if each == level else "None" for each in self.blocked)
-                lanes = f"tl.arange(0, {block})[{axes}].to({self.index_type})"
-                self.lines.add(f"index{level} = {tile} * {block} + {lanes}")
-                self.lines.add(f"mask{level} = index{level} < size{level}")
-            else:
+            if not (block := self.kernel.levels[level].block):
                 self.lines.add(f"index{level} = {tile}")
+            elif not (whole_row and self.kernel.has_passes):
+                self._index(level, f"{tile} * {block}")
+
+    def _index(self, level: int, start: str) -> None:
+        axes = ", ".join(":" if each == level else "None" for each in self.blocked)
+        lanes = f"tl.arange(0, {self.kernel.levels[level].block})[{axes}].to({self.index_type})"
+        self.lines.add(f"index{level} = {start} + {lanes}")
+        self.lines.add(f"mask{level} = index{level} < size{level}")
 
     def _moves(self, k: int) -> list[int]:
         return [level for level, kind in enumerate(self.kernel.operands[k].strides) if kind]
@@ -203,9 +272,7 @@ class _Writer:
             value = f"(({byte} >> 2 * ({offset} % {PER_BYTE}).to(tl.int32)) & 3)"
         elif self.kernel.operands[k].dtype != "number":
             mask, pointer = self._mask(self._moves(k)), self._pointer(k)
-            if self.blocked[-1] in self._moves(k) and not any(
-                each.looped for each in self.kernel.levels
-            ):
+            if self.blocked[-1] in self._moves(k) and not self.looped:
                 # Each thread reads its own copy, or a parameter would go through shared memory.
                 pointer = f"tl.broadcast_to({pointer}, {self.block})"
             value = f"tl.load({pointer}{'' if mask == 'None' else f', {mask}, 0'})"

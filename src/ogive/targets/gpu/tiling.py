@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from ogive.targets.geometry import Dimension
 
-LONGEST_ROW = 16384  # a row must fit in a block's registers
-
+_LONGEST_ROW = 16384  # that fits in a block's registers
+_LONGEST_SIDE_BY_SIDE = 1024  # that leaves room for enough neighbours to fill a 32-byte load
 _TILE_BYTES = 4096  # two 16-byte loads for each thread of four warps
 _SUMMING_TILE = 1024
 _STRIP = 128  # four columns for each thread of a warp
@@ -21,11 +21,13 @@ class Tile(NamedTuple):
     block: tuple[int, ...]  # its size on the last levels of the loop nest
     warps: int = 4
     stages: int = 1  # of the pipeline that loads tiles ahead in a loop
+    has_passes: bool = False  # whether a program goes through a whole row, block by block
 
     def counts(self, loops: Sequence[Dimension]) -> list[int]:
         """How many tiles there are on each level."""
         sizes = (1,) * (len(loops) - len(self.block)) + self.block
-        return [ceil(loop.size / size) for loop, size in zip(loops, sizes, strict=True)]
+        counts = [ceil(loop.size / size) for loop, size in zip(loops, sizes, strict=True)]
+        return [*counts[:-1], 1] if self.has_passes else counts
 
 
 def for_elements(loops: Sequence[Dimension], item_bytes: int) -> Tile:
@@ -38,6 +40,8 @@ def for_channels(points: int | None) -> Tile:
 
 
 def for_rows(length: int, *, side_by_side: bool) -> Tile:
+    if length > (_LONGEST_SIDE_BY_SIDE if side_by_side else _LONGEST_ROW):
+        return Tile((16, 512) if side_by_side else (8192,), warps=16, has_passes=True)
     width, elements = _power_of_two(length), 8192 if side_by_side else 1024
     block = (elements // width, width) if elements > width else (width,)
     return Tile(block, warps=min(16, max(4, prod(block) // 512)))

@@ -9,8 +9,6 @@ import torch
 from torch import Tensor, fx
 
 from ogive.frameworks.torch import autograd, kernels
-from ogive.graph.node import var
-from ogive.graph.program import program
 from ogive.torch.backend import effects, examples, nested, private, regions, report
 from ogive.torch.backend.calls import Fused, Repeatable
 from ogive.torch.backend.effects import Effects
@@ -94,7 +92,7 @@ def _runner(module: fx.GraphModule, summary: report.Summary, needs_tape: bool | 
 
 def _has_kernels(node: fx.Node) -> bool:
     value = example(node)
-    return isinstance(value, Tensor) and kernels.has_kernels(program(1, [var(0)]), value.device, 1)
+    return isinstance(value, Tensor) and kernels.has_kernels(value.device)
 
 
 def _is_repeatable(node: fx.Node, step: Step | None, found: Effects) -> bool:
