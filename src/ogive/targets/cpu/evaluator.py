@@ -168,7 +168,9 @@ class VectorEvaluator(Evaluator):
                 cell.set(builder.select(spot.mask, after, cell.get()) if spot.mask else after)
             if row.prefetch and is_busiest:
                 row.prefetch(spot)
-            for node, array in (*stash.items(), *stored):
+            for node, array in stash.items():
+                array.store(inside.known[node], spot)
+            for node, array in stored:
                 self._put(array, inside.known[node], spot)
 
         def joined(node: Node) -> Value:
@@ -220,8 +222,10 @@ class VectorEvaluator(Evaluator):
     def _put(self, array: Array, value: Value, spot: Spot) -> None:
         if array.summed:
             self.add(array, value, spot)
-        else:
+        elif array in self._stashed.values():  # it is in the cache already
             array.store(value, spot)
+        else:
+            array.store_final(value, spot)
 
     def _neutral(self, reduction: Node) -> Value:
         return self.lanes.constant(0 if reduction.op == "row_sum" else -math.inf)

@@ -1,7 +1,8 @@
 """A kernel: the loops over one tile of rows × columns, with a graph as their body.
 
-Its signature is (operands, rows, columns). `operands` holds an address, a row stride and a column
-stride for each input and output, in bytes. The vector's lanes always lie along the columns.
+Its signature is (operands, rows, columns, streams). `operands` holds an address, a row stride and a
+column stride for each input and output, in bytes. If `streams` is 1, results go past the caches.
+The vector's lanes always lie along the columns.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ from ogive.targets.cpu.evaluator import (
     Visit,
 )
 from ogive.targets.cpu.lanes import (
+    BIT,
     FLOATS,
     INT32,
     INT64,
@@ -76,7 +78,7 @@ def load(kernel: Kernel) -> jit.Code:
 
 def begin() -> ir.IRBuilder:
     """A builder at the start of a new kernel."""
-    signature = ir.FunctionType(ir.VoidType(), [POINTER, INT64, INT64])
+    signature = ir.FunctionType(ir.VoidType(), [POINTER, INT64, INT64, INT64])
     function = ir.Function(ir.Module(), signature, "kernel")
     function.attributes.add("nounwind")
     function.attributes.alignstack = 64  # or spilled vectors straddle cache lines, and even pages
@@ -93,7 +95,7 @@ def finish(builder: ir.IRBuilder) -> jit.Code:
 
 def _compiled(kernel: Kernel) -> jit.Code:
     builder = begin()
-    table, rows, columns = builder.function.args
+    table, rows, columns, streams = builder.function.args
     least = PER_BYTE if any(operand.dtype == PACKED for operand in kernel.operands) else 1
 
     def width(registers: int) -> int:
@@ -116,10 +118,12 @@ def _compiled(kernel: Kernel) -> jit.Code:
         # A light graph waits for memory, which is quickest in order.
         is_wide = any(operand.interleaved_at for operand in kernel.operands)
         is_light = len(nodes) <= _LIGHT_GRAPH or is_wide
-        registers = 1 if is_light else 4
+        registers = 4 if not is_light else 1 if is_wide else 8 * CACHE_LINE // jit.VECTOR_BITS
         whole = builder.and_(columns, INT64(-width(registers)))
         strips = [strip(registers, INT64(0), whole, ragged=False), strip(1, whole, columns)]
         _elementwise(builder, rows, strips)
+    with builder.if_then(builder.trunc(streams, BIT)):
+        builder.fence("seq_cst")  # such stores may otherwise arrive late
     return finish(builder)
 
 
@@ -176,7 +180,7 @@ class _Strip:
             inside.values(self.kernel.outputs)
             for node, array in self.outputs:
                 if not array.summed:
-                    array.store(inside.known[node], spot)
+                    array.store_final(inside.known[node], spot)
             for node, sums in by_column:
                 sums.add(inside.known[node], spot)
             for node, total in by_row:

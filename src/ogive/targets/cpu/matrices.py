@@ -90,7 +90,7 @@ def _stage(code: jit.Code, operands: Sequence[Shape], shape: Shape, cost: int) -
 def _code(name: str, dtype: str) -> jit.Code:
     builder, bits = kernel.begin(), 8 * ITEM_SIZES[dtype]
     emit = _emit_product if name == "product" else _emit_transpose
-    emit(Lanes(builder, bits, jit.VECTOR_BITS // bits), dtype, *builder.function.args)
+    emit(Lanes(builder, bits, jit.VECTOR_BITS // bits), dtype, *builder.function.args[:3])
     return kernel.finish(builder)
 
 

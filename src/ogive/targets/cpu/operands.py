@@ -86,6 +86,27 @@ class Array:
     def store(self, value: Value, spot: Spot) -> None:
         self.store_stored(self._encode(value), spot)
 
+    def store_final(self, value: Value, spot: Spot) -> None:
+        """`store`, past the caches if the stage streams and the vector is whole cache lines."""
+        builder, stored = self.builder, self._encode(value)
+        if self.step != 1 or spot.mask or self.lanes.count * ITEM_SIZES[self.dtype] % CACHE_LINE:
+            self.store_stored(stored, spot)
+            return
+        pointer, streams = self.pointer(spot), builder.function.args[3]
+        within = builder.and_(builder.ptrtoint(pointer, INT64), INT64(CACHE_LINE - 1))
+        with builder.if_else(builder.icmp_unsigned("<", within, streams)) as (past, through):
+            with past:
+                self._keep_apart()
+                store = builder.store(stored, pointer, align=CACHE_LINE)
+                store.set_metadata("nontemporal", builder.module.add_metadata([INT32(1)]))
+                self._keep_apart()
+            with through:
+                builder.store(stored, pointer, align=1)
+
+    def _keep_apart(self) -> None:
+        """An empty instruction, or LLVM would merge the two kinds of store."""
+        self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], True)
+
     def add(self, value: Value, spot: Spot) -> None:
         """Add to float64 totals. Where the columns share one, the first lane holds their sum."""
         wide = self.lanes.convert(value, FLOATS[64])
@@ -219,6 +240,8 @@ class PackedArray(Array):
             mask = lanes.pick(spot.mask, spot.mask, range(0, lanes.count, PER_BYTE))
             name = f"llvm.masked.store.{mangle(packed.type)}.p0"
             lanes.call(name, ir.VoidType(), packed, pointer, INT32(1), mask)
+
+    store_final = store
 
     def _spread(self, value: Value) -> Value:
         """Each of a number's bits all over a half word. One instruction collects their signs.

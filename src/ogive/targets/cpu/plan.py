@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from math import prod
+from math import inf, prod
 
 from ogive.graph.node import var
 from ogive.graph.program import Program
@@ -13,13 +13,16 @@ from ogive.targets import geometry, planner
 from ogive.targets.cpu import jit, kernel, runtime
 from ogive.targets.cpu.kernel import Mode
 from ogive.targets.cpu.lanes import DIALECT
-from ogive.targets.cpu.operands import LARGEST_STEP, STRIDED, Operand
+from ogive.targets.cpu.operands import CACHE_LINE, LARGEST_STEP, STRIDED, Operand
 from ogive.targets.cpu.records import Header, Slot, Stage
 from ogive.targets.cpu.tiling import Tiling, element_cost, tile_elementwise, tile_rows
-from ogive.targets.geometry import ITEM_SIZES, NUMBER, Layout
+from ogive.targets.geometry import ITEM_SIZES, NUMBER, Dimension, Layout
 from ogive.targets.planner import Buffer, Place, Planner, Work
 
 _HUGE_BYTES = 4 << 20
+# An ordinary store first reads its cache line from memory. That is wasted where the line will have
+# left the cache before anything needs it.
+_MOST_CACHED = 2 * runtime.last_cache_bytes() // 3 or inf
 
 
 class Plan(Planner):
@@ -124,6 +127,7 @@ class Plan(Planner):
             groups=tiling.groups,
             totals_offset=totals[0],
             totals_size=totals[1] // 8,
+            streams=_should_stream(buffers, rows),
         )
         self.stages.append([*stage, *words])
 
@@ -133,6 +137,12 @@ def record(stages: Sequence[Sequence[int]], inputs: int, outputs: int, scratch_b
     work = runtime.native_function("driver", "work")
     header = Header(len(stages), inputs, outputs, scratch_bytes, work, *functions)
     return runtime.pack(*header, *(word for stage in stages for word in stage))
+
+
+def _should_stream(buffers: Sequence[Buffer], rows: Dimension) -> bool:
+    sizes = [(each.layout.size, ITEM_SIZES[each.layout.dtype]) for each in buffers]
+    step = rows.strides[0] * sizes[0][1]
+    return sum(map(prod, sizes)) > _MOST_CACHED and step % CACHE_LINE == 0
 
 
 def _interleaved(buffers: Sequence[Buffer], steps: Sequence[int]) -> dict[int, int]:

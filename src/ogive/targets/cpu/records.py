@@ -40,6 +40,7 @@ class Stage(NamedTuple):
     groups: int
     totals_offset: int  # in scratch, in bytes
     totals_size: int  # for one part, in float64s
+    streams: int = 0  # 1 if its arrays are too large for the cache to be of any use
 
 
 class Slot(NamedTuple):

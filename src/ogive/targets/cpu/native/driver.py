@@ -135,5 +135,5 @@ def work(job_address: int) -> int:
                 table[3 * k] = address + column * slot[SLOT.column_stride]
                 table[3 * k + 1], table[3 * k + 2] = slot[SLOT.row_stride], slot[SLOT.column_stride]
             height, width = min(tile_rows, rows - row), min(tile_columns, columns - column)
-            call(stage[STAGE.kernel], table_address, height, width, 0)
+            call(stage[STAGE.kernel], table_address, height, width, stage[STAGE.streams])
         task += 1
