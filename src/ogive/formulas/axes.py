@@ -32,7 +32,7 @@ def along(
     ndim = least = arrays[0].ndim
     for value in values[1:]:
         if not isinstance(value, _NUMBERS):
-            value = frameworks.asarray(labelled.aligned(value, x))
+            value = frameworks.asarray(value if arrays[0] is x else labelled.aligned(value, x))
             ndim, least = max(ndim, value.ndim), min(least, value.ndim)
         arrays.append(value)
     is_one = type(axis) is int and -ndim <= axis < ndim
@@ -61,7 +61,10 @@ def shared_inputs(values: Sequence[Any], axes: Sequence[Shape]) -> Shape:
     """The inputs after the first that have one value along the row, given the axes of each."""
     shared: Shape = ()
     for i in range(1, len(values)):
-        if shapes.is_surely(math.prod([_own_length(values[i], axis) for axis in axes[i]]) == 1):
+        length = 1
+        for axis in axes[i]:
+            length *= _own_length(values[i], axis)
+        if (is_one := length == 1) is not False and shapes.is_surely(is_one):
             shared += (i,)
     return shared
 

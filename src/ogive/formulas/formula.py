@@ -157,6 +157,8 @@ class Formula(KerasConfig, Generic[P]):
         self, args: Sequence[Real], params: Mapping[str, Real]
     ) -> tuple[Real, dict[str, Real]]:
         """A call's first input, and its other arguments by name, beginning with the inputs."""
+        if len(args) == len(self.inputs) and params.keys() <= self.defaults.keys():
+            return args[0], dict(zip(self.inputs[1:], args[1:], strict=True), **params)
         named = dict(zip((*self.inputs, *self.defaults), args, strict=False))
         if len(named) < len(args) or any(name in params for name in named):
             raise TypeError(f"too many arguments for {self.name}{inspect.signature(self)}.")

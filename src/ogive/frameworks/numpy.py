@@ -28,7 +28,8 @@ def refuse_masked(values: Sequence[Any], name: str) -> None:
 
 
 def _is_masked(value: Any) -> bool:
-    return hasattr(value, "mask") and isinstance(value, np.ma.MaskedArray)  # np.ma loads slowly
+    is_array = isinstance(value, np.ndarray) and hasattr(value, "mask")  # np.ma loads slowly
+    return is_array and isinstance(value, np.ma.MaskedArray)
 
 
 class _NotReady(Exception):

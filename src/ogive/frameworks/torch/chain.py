@@ -23,7 +23,6 @@ from ogive.targets.geometry import dense
 MOST_WEIGHTS = 1 << 16  # in one layer
 _MOST_PRODUCTS = 1 << 24  # in one layer. Beyond these, Python's share is small.
 _DTYPES = (torch.float32, torch.float64)
-_CPU = torch.device("cpu")
 _PLAIN = frozenset(kernels.PLAIN)
 _requires_grad = operator.attrgetter("requires_grad")
 _traits = operator.attrgetter("dtype", "shape", "is_cpu")
@@ -71,7 +70,7 @@ class _Launch:
         shapes = [(width, fan_in), *arrays] + [(width, width), *arrays] * (depth - 1)
         self._expected = [(dtype, each, True) for each in shapes]
         self._new_x, self._new_y, self._new_kept, *self._new_gradients = (
-            kernels.allocator(dense(name, each, range(len(each))), _CPU)
+            kernels.allocator(dense(name, each, range(len(each))), kernels.CPU)
             for each in (tuple(shape), (*batch, width), (self._call.kept_size,), *shapes)
         )
 
@@ -104,7 +103,7 @@ class _Launch:
 
 @functools.lru_cache(maxsize=64)  # few, as each holds a record of all its layers
 def _launch(chain: Chain, *sizes: Any) -> _Launch | None:
-    return _Launch(chain, *sizes) if kernels.has_kernels(_CPU) else None
+    return _Launch(chain, *sizes) if kernels.has_kernels(kernels.CPU) else None
 
 
 class _Node(torch.autograd.Function):

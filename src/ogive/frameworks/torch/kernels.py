@@ -29,6 +29,7 @@ DTYPES = {
 }
 BY_NAME = {name: dtype for dtype, name in DTYPES.items()} | {"uint8": torch.uint8}
 
+CPU = torch.device("cpu")
 PLAIN = (Tensor, torch.nn.Parameter)
 _NUMBER = (None,) * 4  # in place of a dtype, a shape, strides and a device
 
@@ -37,12 +38,17 @@ def prepare(
     program: Program, values: Sequence[Any], views: Views = ()
 ) -> tuple[Launch, list[Any]] | None:
     """A launch and the addresses for it, or None if no kernel can take the values as they are."""
-    signature: tuple[Any, ...] = (views,)
+    signature: tuple[Any, ...] = (views,)  # with True for the CPU, which is quicker to look up
     arguments = []
     try:
         for value in values:
             if type(value) in PLAIN and (address := value.data_ptr()) and not value.is_neg():
-                signature += (value.dtype, value.shape, value.stride(), value.device)
+                signature += (
+                    value.dtype,
+                    value.shape,
+                    value.stride(),
+                    value.is_cpu or value.device,
+                )
                 arguments.append(address)
             elif type(value) is float:
                 signature += _NUMBER
@@ -60,6 +66,7 @@ def prepare(
 
 def _launch(program: Program, views: Views, *signature: Any) -> Launch | None:
     described = [signature[i : i + 4] for i in range(0, len(signature), 4)]
+    described = [(*rest, CPU if at is True else at) for *rest, at in described]
     device, arrays = described[0][3], []
     if program.handover and not program.kept:
         dtype, shape, strides, at = described.pop()
