@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+import psutil
 import torch
 from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
@@ -18,6 +19,7 @@ from ogive.torch import MLP, BiasSELUNorm, UnitLinear
 
 PIXELS, WIDTH, DEPTH, CLASSES = 64, 64, 64, 10
 STEPS = {64: 300, 2: 1200}  # for each batch size
+PASSES = 16  # over which memory is measured
 
 
 def ogive_mlp() -> nn.Module:
@@ -98,6 +100,20 @@ def train(name: str, batch: int, steps: int, digits: list[Tensor]) -> History:
     return History(accuracies, 1000 * statistics.median(seconds))
 
 
+def megabytes_kept(x: Tensor) -> dict[tuple[str, int], float]:
+    """How much the process grows for each forward pass that waits for its backward pass."""
+    process, waiting, kept = psutil.Process(), [], {}
+    for name, (build, _) in NETWORKS.items():
+        model = build()
+        for batch in STEPS:
+            sizes = []
+            for _ in range(2):  # the first round uses up memory that was free
+                waiting += [model(x[:batch]) for _ in range(PASSES)]
+                sizes.append(process.memory_info().rss)
+            kept[name, batch] = (sizes[1] - sizes[0]) / PASSES / 1e6
+    return kept
+
+
 @torch.no_grad()
 def accuracy(model: nn.Module, x: Tensor, y: Tensor) -> float:
     correct = model.eval()(x).argmax(1) == y
@@ -130,14 +146,16 @@ def main() -> None:
 
     torch.set_num_threads(1)  # layers this small have too little work to share
     digits = standardized_digits()
+    kept = megabytes_kept(digits[0])
     histories = {
         batch: {name: train(name, batch, options.steps or steps, digits) for name in NETWORKS}
         for batch, steps in STEPS.items()
     }
-    print(f"\n{'network':20}{'batch':>6}{'test accuracy':>15}{'time per step':>15}")
+    print(f"\n{'network':20}{'batch':>6}{'test accuracy':>15}{'time per step':>15}{'memory':>11}")
     for batch, by_name in histories.items():
         for name, (accuracies, milliseconds) in by_name.items():
-            print(f"{name:20}{batch:6}{accuracies[max(accuracies)]:14.1f}%{milliseconds:12.1f} ms")
+            final, memory = accuracies[max(accuracies)], kept[name, batch]
+            print(f"{name:20}{batch:6}{final:14.1f}%{milliseconds:12.1f} ms{memory:8.2f} MB")
     plot(histories, options.plot)
     print(f"\nSaved the plot to {options.plot}")
 

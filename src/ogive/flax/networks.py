@@ -1,5 +1,6 @@
 """The layers around a normalized activation, which keep its input standard normal."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -210,5 +211,19 @@ class MLP(nnx.Module):
         def step(h: Array, layers: tuple[Normalized, UnitLinear]) -> tuple[Array, None]:
             return layers[1](layers[0](h)), None
 
-        h, _ = jax.lax.scan(step, self.first.linear(x), (before, self.rest.linear))
+        h, _ = jax.lax.scan(step, self.first.linear(x), (before, _all_at_once(self.rest.linear)))
         return self.head(last(h))
+
+
+def _all_at_once(stacked: Any) -> Any:
+    """Stacked unit layers as plain ones, so that one call normalizes all their kernels."""
+    if type(stacked) is not UnitLinear or not isinstance(stacked.dot_general, _OnUnitKernel):
+        return stacked
+    plain, product, centre = (
+        nnx.clone(stacked),
+        stacked.dot_general.product,
+        stacked.dot_general.centre,
+    )
+    normalize = functools.partial(unit_weights, outputs_first=False, centre=centre)
+    plain.kernel, plain.dot_general = nnx.Param(jax.vmap(normalize)(stacked.kernel[...])), product
+    return plain

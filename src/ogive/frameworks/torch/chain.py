@@ -64,7 +64,7 @@ class _Launch:
     ) -> None:
         from ogive.targets.cpu.chain import ChainCall  # which loads the compiler of kernels
 
-        *batch, fan_in = shape
+        *batch, fan_in = self.shape = shape
         self.chain, name, arrays = chain, kernels.DTYPES[dtype], [(width,)] * chain.arrays
         self._call = ChainCall(chain, name, (prod(batch), fan_in), width, depth, training)
         shapes = [(width, fan_in), *arrays] + [(width, width), *arrays] * (depth - 1)
@@ -121,7 +121,8 @@ class _Node(torch.autograd.Function):
             if addresses != list(map(Tensor.data_ptr, parameters)):  # hooks have moved them
                 addresses = launch.addresses(parameters)
             tensors = x.contiguous(), kept.contiguous(), cotangent.resolve_neg().contiguous()
-            if addresses and x.dtype is kept.dtype is cotangent.dtype and cotangent.data_ptr():
+            fits = x.shape == launch.shape and x.dtype is kept.dtype is cotangent.dtype
+            if addresses and fits and cotangent.data_ptr():
                 return None, *launch.backward(tensors, addresses, ctx.needs_input_grad[1])
         return None, *_recorded_backward(launch.chain, cotangent, x, *parameters)
 
