@@ -19,7 +19,6 @@ from ogive.torch import MLP, BiasSELUNorm, UnitLinear
 
 PIXELS, WIDTH, DEPTH, CLASSES = 64, 64, 64, 10
 STEPS = {64: 300, 2: 1200}  # for each batch size
-PASSES = 16  # over which memory is measured
 
 
 def ogive_mlp() -> nn.Module:
@@ -103,14 +102,20 @@ def train(name: str, batch: int, steps: int, digits: list[Tensor]) -> History:
 def megabytes_kept(x: Tensor) -> dict[tuple[str, int], float]:
     """How much the process grows for each forward pass that waits for its backward pass."""
     process, waiting, kept = psutil.Process(), [], {}
+
+    def growth_per_pass(model: nn.Module, batch: int) -> float:
+        before = process.memory_info().rss
+        for passes in range(1, 2000):
+            waiting.append(model(x[:batch]))
+            if (growth := (process.memory_info().rss - before) / 1e6) > 12:
+                return growth / passes
+        return math.nan
+
     for name, (build, _) in NETWORKS.items():
         model = build()
         for batch in STEPS:
-            sizes = []
             for _ in range(2):  # the first round uses up memory that was free
-                waiting += [model(x[:batch]) for _ in range(PASSES)]
-                sizes.append(process.memory_info().rss)
-            kept[name, batch] = (sizes[1] - sizes[0]) / PASSES / 1e6
+                kept[name, batch] = growth_per_pass(model, batch)
     return kept
 
 

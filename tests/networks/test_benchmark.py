@@ -1,5 +1,6 @@
 import gzip
 import math
+import re
 import runpy
 import struct
 import sys
@@ -75,5 +76,5 @@ def test_the_demo_runs(tmp_path, monkeypatch, capsys, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["demo.py", "--steps", "2"])
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "demo.py"), run_name="__main__")
-    assert capsys.readouterr().out.count(" ms\n") == 8
+    assert len(re.findall(r"\d ms +[\d.]+ MB\n", capsys.readouterr().out)) == 8
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
