@@ -21,8 +21,16 @@ def test_it_prints_and_stores_a_row_for_each_interface_and_pass(tmp_path, capsys
     rows = json.loads((tmp_path / "out.json").read_text())["rows"]
     assert [row["interface"] for row in rows] == ["numpy", "torch", "torch", "jax", "jax"]
     assert set(rows[0]["peers"]) == {"SciPy", "textbook", "numexpr"}
-    assert all(row["speedup"] == min(row["peers"].values()) / row["seconds"] for row in rows)
     assert capsys.readouterr().out.count("| silu |") == len(rows)
+
+
+def test_the_speed_up_is_over_the_fastest_peer(monkeypatch):
+    times = {"numpy": 2.0, "SciPy": 9.0, "textbook": 6.0, "numexpr": 8.0, "copy": 1.0}
+    monkeypatch.setattr(measure.timing, "interleave", lambda *_: times)
+    choice = {"libraries": ["numpy"], "device": "cpu"}
+    case = next(cases.grid("elementwise", "function", ["silu"], ["0.5M"], **choice))
+    (row,) = measure.measure(case, seconds=0)
+    assert (row["fastest_peer"], row["speedup"]) == ("textbook", 3)
 
 
 def test_every_function_has_a_case_and_every_formula_a_peer():

@@ -4,7 +4,7 @@ import mpmath as mp
 import numpy as np
 import pytest
 
-from benchmarks.accuracy import contract
+from benchmarks.accuracy import contract, peers
 from benchmarks.accuracy.__main__ import main
 from benchmarks.accuracy.definitions import CATALOGUE, PRIMITIVES
 from benchmarks.accuracy.taylor import Series, partial
@@ -35,6 +35,7 @@ def test_the_stored_moments_are_what_their_script_computes():
     assert exact_moments.stored()["gelu", "given", ()][0] == pytest.approx(list(fresh), rel=1e-15)
 
 
-def test_the_table(capsys):
-    main(["relu", "sigmoid", "--points", "90"])
-    assert capsys.readouterr().out.endswith("| 2 of 2 | 2 of 2 | 1 of 2 | 1 of 2 |\n")
+def test_the_table_counts_a_wrong_peer_as_outside_the_contract(capsys, monkeypatch):
+    monkeypatch.setitem(peers.TORCH, "relu", lambda x: 1.001 * x.relu() + 0 * x * x)
+    main(["relu", "--points", "90"])
+    assert capsys.readouterr().out.endswith("| 1 of 1 | 1 of 1 | 0 of 1 | 1 of 1 |\n")

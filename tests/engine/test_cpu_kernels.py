@@ -1,5 +1,7 @@
 """Tiles, partial vectors, sums and threads, against NumPy's own arithmetic."""
 
+from functools import partial
+
 import entmax
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import torch
 from scipy import special
 
 import ogive as og
+from ogive.targets.cpu import plan
 
 affine = og.activation(lambda x, a=1.0, b=0.0: a * x + b)
 
@@ -32,6 +35,19 @@ def test_every_length_around_a_vector_and_a_tile():
     for length in [*range(1, 70), *range(8190, 8195), 3 * 8192 + 17]:
         x = np.arange(length + 2, dtype=np.float32)[1:-1]  # not aligned to a vector
         np.testing.assert_array_equal(affine(x, a=2.0, b=1.0), 2 * x + 1)
+
+
+def test_stores_that_go_past_the_caches(monkeypatch):
+    monkeypatch.setattr(plan, "_MOST_CACHED", 0)
+    rng = np.random.default_rng(0)
+    for shape in [(50_021,), (301, 272), (301, 273)]:
+        x, a, cotangent = integers(rng, shape), integers(rng, shape[-1]), integers(rng, shape)
+        expected = a * x, a * cotangent, summed_to(x * cotangent, a.shape)
+        for got, right in zip(gradients(affine, cotangent, x, a), expected, strict=True):
+            np.testing.assert_array_equal(got, right)
+        for f, peer in [(og.softmax, torch.softmax), (og.log_softmax, torch.log_softmax)]:
+            got, right = (gradients(g, cotangent, x) for g in (f, partial(peer, dim=-1)))
+            np.testing.assert_allclose(got, right, rtol=1e-4, atol=1e-4)
 
 
 def test_random_views_and_broadcasts():

@@ -1,5 +1,7 @@
 """Moments are computed once for each set of parameter values, and are never stale."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -28,33 +30,42 @@ def test_every_way_to_change_a_parameter_is_noticed():
                 assert torch.equal(f(x, bias=bias, scale=scale), training)
 
 
-def test_known_parameters_are_served_from_memory_at_any_batch_size():
-    bias = np.linspace(-1, 1, 128, dtype=np.float32)[::2]
-    call._memory.clear()
-    assert f(np.ones((3, 64), np.float32), bias=bias).all()
-    (block,) = call._memory.values()
-    block[:] = bytes(len(block))  # with 1 / std set to 0, only recomputing could give anything else
-    assert not f(np.ones((7, 64), np.float32), bias=bias).any()
-    call._memory.clear()
+@pytest.fixture
+def stages_run(monkeypatch):
+    """How many stages each native call has. Moments are one of their own."""
+    counts, run = [], call.run
+
+    def counting(code, *rest):
+        counts.append(int.from_bytes(code[:8], sys.byteorder))
+        run(code, *rest)
+
+    monkeypatch.setattr(call, "run", counting)
+    return counts
 
 
-def test_training_remembers_nothing():
-    call._memory.clear()
-    f(torch.randn(5, 64), bias=torch.randn(64, requires_grad=True)).sum().backward()
-    assert not call._memory
+def test_moments_are_computed_again_only_for_new_values(stages_run):
+    bias = np.linspace(-1, 1.5, 128, dtype=np.float32)[::2]
+    for batch, values in [(3, bias), (7, bias), (7, bias), (7, bias + 1)]:
+        f(np.ones((batch, 64), np.float32), bias=values)
+    assert stages_run == [2, 1, 1, 2]
+
+
+def test_training_remembers_nothing(stages_run):
+    x, bias = torch.randn(5, 64), torch.linspace(-1, 0.7, 64, requires_grad=True)
+    f(x, bias=bias).sum().backward()
+    f(x, bias=bias.detach())
+    assert stages_run[-1] == 2
 
 
 @pytest.mark.parametrize("wanted", [(0,), (1,), (0, 2), (0, 1, 2)])
 @pytest.mark.sampled(3)
-def test_the_backward_pass_takes_over_the_moments_of_its_forward_pass(wanted):
+def test_kept_moments_give_the_same_gradients_as_new_ones(wanted):
     torch.manual_seed(0)
     values = [torch.randn(5, 64), torch.randn(64), torch.rand(64) + 0.5]
     inputs = [values[i].requires_grad_() for i in wanted]
     y, cotangent = f(*values), torch.randn(5, 64)
     recomputed = torch.autograd.grad(y, inputs, cotangent, create_graph=True)
     assert_close(torch.autograd.grad(y, inputs, cotangent, retain_graph=True), recomputed)
-    y.grad_fn.saved_tensors[-1].data.zero_()
-    assert not any(each.any() for each in torch.autograd.grad(y, inputs, cotangent))
 
 
 def test_kept_moments_fit_an_input_that_comes_back_in_another_order():

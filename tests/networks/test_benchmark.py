@@ -70,6 +70,7 @@ def test_a_stored_run_is_not_trained_again(tmp_path, monkeypatch, method):
     assert store.result(job) == first
 
 
+@pytest.mark.slow
 def test_the_demo_runs(tmp_path, monkeypatch, capsys, request):
     threads = torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(threads))
