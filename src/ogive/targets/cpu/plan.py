@@ -10,7 +10,7 @@ from math import inf, prod
 from ogive.graph.node import var
 from ogive.graph.program import Program
 from ogive.targets import geometry, planner
-from ogive.targets.cpu import jit, kernel, runtime
+from ogive.targets.cpu import jit, kernel, processors, runtime
 from ogive.targets.cpu.kernel import Mode
 from ogive.targets.cpu.lanes import DIALECT
 from ogive.targets.cpu.operands import CACHE_LINE, LARGEST_STEP, STRIDED, Operand
@@ -22,7 +22,7 @@ from ogive.targets.planner import Buffer, Place, Planner, Work
 _HUGE_BYTES = 4 << 20
 # An ordinary store first reads its cache line from memory. That is wasted where the line will have
 # left the cache before anything needs it.
-_MOST_CACHED = 2 * runtime.last_cache_bytes() // 3 or inf
+_MOST_CACHED = 2 * processors.last_cache_bytes() // 3 or inf
 
 
 class Plan(Planner):

@@ -41,3 +41,10 @@ def _control_groups(root: Path) -> Iterator[Path]:
             if not controllers or "cpu" in controllers.split(","):
                 mount, own = root / "sys/fs/cgroup" / controllers, PurePosixPath(path.lstrip("/"))
                 yield from (mount / each for each in (own, *own.parents))
+
+
+def last_cache_bytes() -> int:
+    """The size of the processor's third cache, or 0 where the system does not say."""
+    size = Path("/sys/devices/system/cpu/cpu0/cache/index3/size")
+    text = size.read_text().strip() if os.access(size, os.R_OK) else ""
+    return 1024 * int(text[:-1]) if text.endswith("K") else 0

@@ -29,13 +29,6 @@ MALLOC, FREE = address_of(_LIBC.malloc), address_of(_LIBC.free)
 MADVISE = address_of(_LIBC.madvise) if sys.platform == "linux" else 0
 
 
-def last_cache_bytes() -> int:
-    """The size of the processor's third cache, or 0 where the system does not say."""
-    size = Path("/sys/devices/system/cpu/cpu0/cache/index3/size")
-    text = size.read_text().strip() if os.access(size, os.R_OK) else ""
-    return 1024 * int(text[:-1]) if text.endswith("K") else 0
-
-
 def native_function(module: str, name: str) -> int:
     return _native_code(module, name).address
 
