@@ -1,4 +1,4 @@
-"""How many threads this process can keep busy."""
+"""How many threads this process can keep busy, and how large their cache is."""
 
 from __future__ import annotations
 
