@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import product
+from itertools import chain, product
 
 import numpy as np
 
@@ -118,25 +118,18 @@ def grid(
 
 
 def _representative_on_cpu():
-    """Compilation would dominate, so most functions meet only torch's eager peers here."""
-    cases = partial(grid, device="cpu")
-    training = partial(cases, passes=[True])
-    others = [name for name in FORMULAS if name not in REPRESENTATIVE]
-    yield from cases("elementwise", "function", REPRESENTATIVE, ["0.5M"])
-    yield from cases("elementwise", "function", others, ["0.5M"], compiled=False)
-    yield from cases("elementwise", "function", ["relu", "silu", "gelu"], ["13M"])
-    yield from training("normalized", "normalized", NORMALIZED, ["0.5M"])
-    yield from training("normalized", "normalized", ["relu", "selu"], ["0.5M"], layouts=IMAGES)
-    yield from training("normalized", "normalized", ["selu"], ["13M"], layouts=["rows", "nchw"])
-    yield from training("layers", "layer", LEARNED[:2], ["0.5M"])
-    for kind in ("gated", "packed"):
-        yield from cases("gated", kind, GATED[:2], ["0.5M"])
-    yield from cases("rows", "rows", ALONG_ROWS, ["0.5M"], compiled=False)
-    yield from training("blocks", "block", BLOCKS, ["0.5M", "13M"])
-    yield from _small(["relu", "selu"])
-    variants = partial(cases, "layouts", "function", ["gelu"], ["2M"], compiled=False)
-    yield from variants(layouts=["strided", "channels-last"])
-    yield from variants(dtypes=["float64", "bfloat16"])
+    """The table of docs/speed.md: a few functions of each kind, with both passes where they can."""
+    cases = partial(grid, sizes=["0.5M", "2M", "13M"], device="cpu")
+    for case in chain(
+        cases("elementwise", "function", REPRESENTATIVE),
+        cases("normalized", "normalized", ["relu", "selu", "silu"], layouts=["rows", "nchw"]),
+        cases("gated", "gated", GATED[:2]),
+        cases("blocks", "block", BLOCKS),
+        cases("rows", "rows", ["softmax", "log_softmax"]),
+        _small(NORMALIZED),
+    ):
+        if case.backward or case.library == "numpy":
+            yield replace(case, interfaces=(case.library,))
 
 
 def _everything_on_cpu():

@@ -158,12 +158,9 @@ def allocator(options):
     with timing.fresh_processes(**NO_PAGE_FAULTS) as pool:
         kept = [pool.submit(measure, case, options.seconds).result()[0] for case in chosen]
     for before, after in zip(usual, kept, strict=True):
-        gain, left = before["speedup"], after["speedup"]
-        share = f"{1 - math.log(left) / math.log(gain):.0%}" if gain > 1.1 else ""
         yield dict(itertools.islice(report.details(before).items(), 4)) | {
-            "speed-up": round(gain, 2),
-            "without page faults": round(left, 2),
-            "allocator's share of the log": share,
+            "speed-up": round(before["speedup"], 2),
+            "without page faults": round(after["speedup"], 2),
         }
 
 
