@@ -172,6 +172,7 @@ def soft_exponential(x: Real, alpha: Real = 0.0) -> Real:
 
     It is NaN outside its domain. At α = 0, higher derivatives in α are those of α > 0.
 
-    Godfrey and Gashler 2015, A Continuum among Logarithmic, Linear, and Exponential Functions.
+    Godfrey and Gashler 2015, A Continuum among Logarithmic, Linear, and Exponential Functions, and
+    Its Potential to Improve Generalization in Neural Networks.
     """
     return _decay(x + alpha, alpha) if alpha < 0 else _growth(x, alpha) + alpha

@@ -1,4 +1,7 @@
-"""The gated units that have names (Dauphin et al. 2017; Shazeer 2020, GLU Signatures)."""
+"""The gated units that have names.
+
+Dauphin et al. 2017, and Shazeer 2020, GLU Variants Improve Transformer.
+"""
 
 from __future__ import annotations
 

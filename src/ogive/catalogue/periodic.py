@@ -76,7 +76,7 @@ def _snake_beta_slope(x: Real, alpha: Real, beta: Real) -> Real:
 def snake_beta(x: Real, alpha: Real = 1.0, beta: Real = 1.0) -> Real:
     """x + sin²(αx) / β.
 
-    Lee et al. 2022, BigVGAN: A Universal Neural Vocoder with Large-Scale Training.
+    The code of Lee et al. 2022, BigVGAN: A Universal Neural Vocoder with Large-Scale Training.
     """
     return x + ops.sin(_angle(x, alpha)) ** 2 / beta
 

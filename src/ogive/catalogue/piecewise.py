@@ -165,7 +165,8 @@ def jump_relu(x: Real, theta: Real = 0.0, bandwidth: Real = 0.001) -> Real:
 
     The derivative in θ is a surrogate: −θ / bandwidth where |x − θ| < bandwidth / 2, else 0.
 
-    Rajamanoharan et al. 2024, Jumping Ahead: Improving Reconstruction Fidelity with JumpReLU.
+    Rajamanoharan et al. 2024, Jumping Ahead: Improving Reconstruction Fidelity with JumpReLU
+    Sparse Autoencoders.
     """
     return 0 if x <= theta else x
 

@@ -89,7 +89,8 @@ def laplace(x: Real, mu: Real = 0.707107, sigma: Real = 0.282095) -> Real:
 def silu(x: Real) -> Real:
     """x σ(x).
 
-    Elfwing et al. 2017, Sigmoid-Weighted Linear Units for Neural Network Function Approximation.
+    Elfwing et al. 2017, Sigmoid-Weighted Linear Units for Neural Network Function Approximation
+    in Reinforcement Learning.
     """
     return damp(x, ops.sigmoid(x))
 
