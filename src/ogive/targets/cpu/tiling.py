@@ -75,20 +75,21 @@ def tile_elementwise(work: Work, totals_bytes: int) -> Tiling:
         tiling = replace(tiling, rows=_MAX_SUMMED_ROWS if shared else 1)
     if by_column == summed:  # then tiles side by side add to different totals
         tiling = replace(tiling, groups=ceil(columns.size / width))
-    # Each part's totals are cleared and added up by one thread, so they must stay a small share.
-    return replace(
-        tiling, most_parts=max(1, min(_MAX_SUMMING_PARTS, prod(full) // (16 * totals_bytes)))
-    )
+    return replace(tiling, most_parts=_summing_parts(work, totals_bytes))
+
+
+def _summing_parts(work: Work, totals_bytes: int) -> int:
+    """More parts feed more threads, but one thread clears and adds up all their totals. The square
+    root balances the two, and a power of two shares out evenly."""
+    balanced = max(1, isqrt(4 * prod(work.shape) // totals_bytes))
+    return min(_MAX_SUMMING_PARTS, 1 << balanced.bit_length() - 1)
 
 
 def tile_rows(work: Work, totals_bytes: int) -> Tiling:
     tiling = _tile_whole_rows(work)
     if not totals_bytes:
         return tiling
-    # More parts feed more threads, but one thread clears and adds up all their totals. The square
-    # root balances the two, and a power of two shares out evenly.
-    balanced = max(1, isqrt(4 * prod(work.shape) // totals_bytes))
-    tiling = replace(tiling, most_parts=min(_MAX_SUMMING_PARTS, 1 << balanced.bit_length() - 1))
+    tiling = replace(tiling, most_parts=_summing_parts(work, totals_bytes))
     *outer, rows, columns = tiling.loops
     by_column = [
         k
