@@ -65,7 +65,7 @@ class Fused:
         operands = list(dict.fromkeys(operands))
         self._noises: list[_Noise] = []
         self._updates: list[_Update] = []
-        value = self._join(members, steps, operands)
+        graphs = self._join(members, steps, operands)
 
         rows = next((steps[node] for node in members if steps[node].axes), None)
         full, is_statistic = sizes(region.frame), region.frame is not root
@@ -76,8 +76,13 @@ class Fused:
             self._view = View((channels,), (rows.groups, channels // rows.groups), len(full) - 2)
         elif len(self._axes) == 1 and not (is_statistic or self._updates):
             self._view, self._axes = View(depth=-1 - self._axes[0]), ()
+        results = [
+            graphs[Operand(node)]
+            for node in members[:-1]
+            if sizes(node) == full and example(node).is_floating_point()
+        ]
         count = 1 + len(operands) + len(self._noises)
-        self._plan = Plan.of(count, value, self._axes, is_statistic)
+        self._plan = Plan.of(count, [*results, graphs[Operand(root)]], self._axes, is_statistic)
 
         moving, saved = {root}, set()
         for node in reversed(members):
@@ -106,8 +111,8 @@ class Fused:
         )
         self._patterns = functools.lru_cache(maxsize=64)(self._pattern)
 
-    def _join(self, members: Sequence[fx.Node], steps: Any, operands: Sequence[Operand]) -> Node:
-        """The root's graph. Variables are the pattern, the operands, and then dropout's masks."""
+    def _join(self, members: Sequence[fx.Node], steps: Any, operands: Sequence[Operand]) -> Any:
+        """Each one's graph. Variables are the pattern, the operands, and then dropout's masks."""
         nodes: dict[Operand, Node] = {each: var(i) for i, each in enumerate(operands, 1)}
         for member in members:
             step = steps[member]
@@ -121,7 +126,7 @@ class Fused:
                 sums = passes.bare(sums_of_batch_norm(given[var(0)]))
                 self._updates.append(_Update((mean, variance), sums, step.running.momentum))
             (nodes[Operand(member)],) = rewrite([step.value], _plain_test, given)
-        return nodes[Operand(members[-1])]
+        return nodes
 
     def _input(self, operand: Operand, moving: Any, saved: Any, root: Any, effects: Any) -> _Input:
         node, trailing = operand

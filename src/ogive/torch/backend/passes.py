@@ -6,6 +6,7 @@ each round of sums, and the backward pass and a recomputation start from those s
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import math
@@ -19,6 +20,8 @@ from ogive.frameworks.torch import autograd, kernels, routes
 from ogive.frameworks.torch.kept import Dropped
 from ogive.graph import ops
 from ogive.graph.calls import inline_calls, inline_undeclared
+from ogive.graph.derivatives import pull_back, total
+from ogive.graph.limits import one_job
 from ogive.graph.node import CONDITIONS, ONE, ZERO, Node, TraceError, condition, make, number, var
 from ogive.graph.program import FULL, ROW, Program, Shape, program
 from ogive.graph.walk import frontier, ordered, rewrite
@@ -66,33 +69,40 @@ class Plan:
         source: The program that is differentiated.
         values: The graphs that are computed for its outputs.
         axes: Those of a row that is summed in passes of its own, or none.
+        joints: Values on the way, which the backward pass goes through in turn.
         always_kept: How many of the first inputs stay connected to the gradients.
     """
 
     def __init__(
-        self, source: Program, values: Sequence[Node], axes: Shape, always_kept: int = 0
+        self,
+        source: Program,
+        values: Sequence[Node],
+        axes: Shape,
+        joints: Sequence[Node] = (),
+        always_kept: int = 0,
     ) -> None:
         self.source, self.values, self.axes = source, tuple(values), axes
-        self.always_kept = always_kept
+        self.joints, self.always_kept = joints, always_kept
         self.is_statistic = source.shaped_as == (ROW,)
         self.memo = Memo(self)
         self._whole = None if axes else program(source.inputs, values, source.shaped_as)
 
     @staticmethod
-    def of(inputs: int, value: Node, axes: Shape, is_statistic: bool) -> Plan:
-        """The one plan for a region that computes `value`."""
-        (smooth,) = without_guards([value])
+    def of(inputs: int, results: Sequence[Node], axes: Shape, is_statistic: bool) -> Plan:
+        """The one plan for a region whose steps have these results. The last is its own."""
+        *joints, smooth = without_guards(results)
+        joints = joints if smooth.args else []
         if is_statistic:
             source = program(inputs, [smooth / _COUNT], [ROW])
         else:
             source = program(inputs, [smooth])
-        key = program(inputs, [value]), axes, is_statistic
-        return _plans.intern(key, lambda: Plan(source, [value], axes))
+        key = program(inputs, results).key, axes, is_statistic
+        return _plans.intern(key, lambda: Plan(source, results[-1:], axes, joints))
 
     @memoized
     def vjp(self, wanted: tuple[bool, ...], given: tuple[bool, ...]) -> Plan:
-        source = self.source.vjp(wanted, given)
-        return Plan(source, source.outputs, self.axes, self.always_kept or self.source.inputs)
+        source = _step_by_step(self, wanted) if self.joints else self.source.vjp(wanted, given)
+        return Plan(source, source.outputs, self.axes, (), self.always_kept or self.source.inputs)
 
     @memoized
     def kept(self, wanted: tuple[bool, ...]) -> frozenset[int]:
@@ -196,6 +206,34 @@ class Plan:
             names |= constants
         shaped_as = (FULL,) if self.is_statistic else self.source.shaped_as
         return *programs, one_pass(outputs, shaped_as), tuple(sums)
+
+
+@one_job()
+def _step_by_step(plan: Plan, wanted: tuple[bool, ...]) -> Program:
+    """The vjp by a reverse sweep, as torch finds it. All inputs then share each slope."""
+    source = plan.source
+    places = [i for i, want in enumerate(wanted) if want]
+    (root,) = source.outputs
+    joints = [n for n in dict.fromkeys(plan.joints) if n.args and n.free.intersection(places)]
+    names = {
+        joint: var(i) for i, joint in enumerate(joints, source.inputs + 1) if joint is not root
+    }
+    meanings = {name: joint for joint, name in names.items()}
+    terms: dict[Node, list[Node | None]] = collections.defaultdict(
+        list, {root: [var(source.inputs)]}
+    )
+    for joint in [root, *reversed(names)]:
+        if (cotangent := total(terms[joint])) is not None:
+            earlier = {each: name for each, name in names.items() if each is not joint}
+            (step,) = rewrite([joint], replace=earlier)
+            operands = [n for n in (*map(var, places), *meanings) if n.free <= step.free]
+            for operand, term in zip(
+                operands, pull_back([(step, cotangent)], operands), strict=True
+            ):
+                terms[meanings.get(operand, operand)].append(term)
+    slopes = (total(terms[var(i)]) for i in places)
+    gradients = rewrite([ZERO if each is None else each for each in slopes], replace=meanings)
+    return program(source.inputs + 1, gradients, places)
 
 
 class Sums(NamedTuple):

@@ -13,24 +13,26 @@ from torch.nn import functional
 from ogive.frameworks.torch.kernels import DTYPES
 from ogive.graph import ops, rows
 from ogive.graph.calls import inline_calls
-from ogive.graph.node import Node, number, var
+from ogive.graph.node import Node, make, number, var
 from ogive.graph.program import FULL, ProgramFamily
-from ogive.graph.walk import ordered, size, substitute
+from ogive.graph.walk import Definition, ordered, size, substitute
 from ogive.spellings import aten
 from ogive.torch.backend import effects, nested
 from ogive.torch.backend.examples import constant, example, is_dense, name_of, ranking_of, sizes
 from ogive.torch.backend.probing import Arguments, Tiny, probe
 
 # Calls that take no sizes, and so do the same on tiny tensors. The first are ATen's own names.
-_PROBED = frozenset({*aten.POINTWISE, *aten.ALONG_ROW}).difference(
+ELEMENTWISE = frozenset(aten.POINTWISE).difference(
     aten.VIEWS, ("copy", "empty_like", "new_empty", "new_zeros", "new_ones", "new_full")
 ) | {
     *("truediv", "true_divide", "divide", "multiply", "subtract", "negative", "absolute", "mod"),
     *("radd", "rmul", "rtruediv", "rpow", "floordiv", "invert", "and", "or", "xor", "clip", "pos"),
     *("float", "half", "bfloat16", "double", "bool", "to", "type", "type_as", "arctan"),
     *("logsigmoid", "special_expit", "special_erf", "special_erfc", "special_ndtr"),
-    *("norm", "normalize"),
 }
+_PROBED = ELEMENTWISE | {*aten.ALONG_ROW, "norm", "normalize"}
+# With torch's slope, all its derivatives are polynomials in its value.
+_TANH = Definition(ops.tanh(var(0)), (1 - var(1) * var(1),), smooth=True)
 _NO_FORMULA = frozenset({"row_max", "position", "top", "loop", "expect"})
 _JUMPS = frozenset({"floor", "round", "fmod"})
 _LARGEST_FORMULA = 200  # operations
@@ -117,6 +119,8 @@ def _probed(node: fx.Node, args: Any, kwargs: Any) -> Step | None:
     if not found or (found.ranking != ranking_of(node) and not _has_repeats(tiny)):
         return None
     operands = tuple(map(Operand, places))
+    if effects.plain_name(node) == "tanh":
+        found = found._replace(value=make("call", var(0), payload=_TANH))
     return Step(
         found.value, operands, found.differentiable, found.saved, found.saves_result, found.axes
     )
