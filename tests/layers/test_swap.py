@@ -7,14 +7,22 @@ from torch import nn
 from torch.testing import assert_close
 
 import ogive.torch as ot
+from ogive.torch import swapping
+from ogive.torch.backend import regions
+from ogive.torch.backend.report import kept_bytes
 
 BUILT_INS = [
-    *(nn.CELU(0.7), nn.ELU(0.5), nn.GELU(), nn.GELU("tanh"), nn.GLU(-1), nn.Hardshrink(0.3)),
-    *(nn.Hardsigmoid(), nn.Hardswish(), nn.Hardtanh(-2, 0.5), nn.LeakyReLU(0.3), nn.LogSigmoid()),
-    *(nn.Mish(), nn.PReLU(), nn.PReLU(3, init=0.1), nn.RReLU(0.1, 0.2), nn.ReLU(), nn.ReLU6()),
-    *(nn.SELU(), nn.SiLU(), nn.Sigmoid(), nn.Softplus(2), nn.Softshrink(0.3), nn.Softsign()),
-    *(nn.Tanh(), nn.Tanhshrink(), nn.Threshold(0.5, -1)),
+    *(nn.CELU(0.7), nn.ELU(0.5), nn.GELU(), nn.GELU("tanh"), nn.GLU(-1), nn.LogSigmoid()),
+    *(nn.Mish(), nn.PReLU(), nn.PReLU(3, init=0.1), nn.SELU(), nn.SiLU(), nn.Softplus(2)),
+    *(nn.Softsign(), nn.Tanhshrink()),
 ]
+
+
+@pytest.fixture(autouse=True)
+def small_tensors_count_as_large(monkeypatch):
+    monkeypatch.setattr(swapping, "_FEWEST_ENTRIES", 0)
+    monkeypatch.setattr(swapping, "_FEWEST_FOR", {})
+    monkeypatch.setattr(regions, "LARGE", 1)
 
 
 @pytest.mark.parametrize("module", BUILT_INS, ids=repr)
@@ -29,16 +37,16 @@ def test_outputs_agree(module):
 
 def test_a_model_keeps_its_parameters_and_gradients():
     torch.manual_seed(0)
-    shared = nn.ReLU(inplace=True)
+    shared = nn.SiLU(inplace=True)
     inner = nn.Sequential(nn.Linear(3, 3), nn.PReLU(3), nn.Linear(3, 3), shared)
     model = nn.Sequential(nn.Linear(3, 3), shared, inner)
     before, x = dict(model.named_parameters()), torch.randn(8, 3)
     gradients = torch.autograd.grad(model(x).sum(), list(before.values()))
 
     assert ot.swap(model, keep_inplace=False) == {
-        "1": "ReLU(inplace=True) -> Activation(relu)",
+        "1": "SiLU(inplace=True) -> Activation(silu)",
         "2.1": "PReLU(num_parameters=3) -> Activation(prelu, features=3, axis=1, learned=(weight))",
-        "2.3": "ReLU(inplace=True) -> Activation(relu)",
+        "2.3": "SiLU(inplace=True) -> Activation(silu)",
     }
     assert model[1] is model[2][3]
     assert all(before[name] is parameter for name, parameter in model.named_parameters())
@@ -57,20 +65,140 @@ def test_a_model_that_relies_on_inplace_computes_the_same(module):
         return y, torch.autograd.grad(y.sum(), x)
 
     expected = residual()
-    assert ot.swap(model)
+    assert list(ot.swap(model).left) == ["0"]
     assert_close(residual(), expected)
 
 
 def test_what_computes_something_else_stays():
-    class ReLU(nn.ReLU):
+    class GELU(nn.GELU):
         def forward(self, x):
-            return 2 * super().forward(x)
+            return super().forward(x).flip(0)
 
-    assert ot.swap(nn.Sequential(ReLU(), nn.Softplus(threshold=1), nn.Identity())) == {}
+    report = ot.swap(nn.Sequential(GELU(), nn.Softplus(threshold=1), nn.Identity(), nn.ReLU()))
+    assert report == {}
+    assert str(report).splitlines() == [
+        "0: left, because it is no elementwise function, as it uses flip",
+        "1: left, because with these settings it is another function than ours",
+        "3: left, because torch's own is as fast, and keeps no more",
+    ]
+
+
+@pytest.mark.parametrize(
+    "module",
+    [*BUILT_INS, nn.ReLU(), nn.Tanh(), nn.ELU(inplace=True), nn.Hardswish(inplace=True)],
+    ids=repr,
+)
+def test_a_model_keeps_no_more(module):
+    width, x = 8 if isinstance(module, nn.GLU) else 16, torch.randn(4, 3, 16)
+    model = nn.Sequential(nn.Linear(16, 16), copy.deepcopy(module), nn.Linear(width, 1))
+    before = kept_bytes(model, lambda: model(x))
+    ot.swap(model, keep_inplace=False)
+    assert kept_bytes(model, lambda: model(x)) <= before
+
+
+def test_a_small_tensor_goes_to_the_old_code(monkeypatch):
+    monkeypatch.undo()
+    layer = swapped(nn.GELU())
+    names = [layer(torch.ones(n, requires_grad=True)).grad_fn.name() for n in (64, 1 << 16)]
+    assert [name.startswith("Gelu") for name in names] == [True, False]
+
+
+class Snake(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.alpha, self.power = nn.Parameter(torch.rand(1, 3, 1) + 0.5), 2
+
+    def forward(self, x):
+        flat = x.reshape(x.shape[0], 3, -1)
+        wave = (self.alpha + 1e-9).reciprocal() * torch.sin(self.alpha * flat).pow(self.power)
+        return (flat + wave).reshape(x.shape) / x.shape[-1]
+
+
+def xielu():
+    activations = pytest.importorskip("transformers.activations")
+    return activations.XIELUActivation(dtype=torch.float32)
+
+
+@pytest.mark.parametrize("build", [Snake, pytest.param(xielu, marks=pytest.mark.slow)])
+def test_the_code_of_any_other_activation_is_read(build):
+    old = build()
+    model = nn.Sequential(copy.deepcopy(old))
+    own = dict(model[0].named_parameters())
+    assert list(ot.swap(model)) == ["0"]
+    assert ot.swap(model) == {}
+    assert isinstance(model[0], type(old))
+    assert all(own[name] is parameter for name, parameter in model[0].named_parameters())
+    assert list(model[0].state_dict()) == list(old.state_dict())
+    for new in model[0], pickle.loads(pickle.dumps(model))[0]:
+        for shape in (2, 3, 16), (5, 3, 7), (1, 3, 2, 4):
+            x = torch.randn(shape, requires_grad=True)
+            got, expected = (
+                (y := f(x), torch.autograd.grad(y.square().sum(), [x, *f.parameters()]))
+                for f in (new, old)
+            )
+            assert_close(got, expected, rtol=1e-4, atol=1e-5)
+    x = torch.randn(8, 3, 64, requires_grad=True)
+    assert kept_bytes(new, lambda: new(x)) < kept_bytes(old, lambda: old(x)) / 2
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_module_that_was_read_follows_its_attributes_and_hooks():
+    old, x = Snake(), torch.randn(2, 3, 4)
+    new = swapped(old)
+    new(x)
+    for each in old, new:
+        each.power = 4
+        each.register_forward_hook(lambda module, inputs, output: 2 * output)
+    assert_close(new(x), old(x))
+    assert_close(torch.jit.script(nn.Sequential(swapped(old := Snake())))(x), old(x))
+
+
+class Counting(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x.sin() * self.calls
+
+
+class Averaging(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("average", torch.zeros(()))
+
+    def forward(self, x):
+        self.average += 1
+        return x.sin() * self.average
+
+
+class Noisy(nn.Module):
+    def forward(self, x):
+        return x.sin() * torch.rand(())
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return x.sin() * 2 if x.sum() > 0 else x
+
+
+class Asking(nn.Module):
+    def forward(self, x):
+        return x.sin() * (2 if isinstance(x, torch.Tensor) else 3)
+
+
+@pytest.mark.parametrize("kind", [Counting, Averaging, Noisy, Branching, Asking])
+def test_code_that_a_graph_cannot_hold_runs_as_it_did(kind):
+    def two_calls(model):
+        torch.manual_seed(0)
+        return model(torch.ones(8)), model(torch.ones(8))
+
+    model = nn.Sequential(kind())
+    assert bool(ot.swap(model).left) == (kind is not Asking)
+    assert_close(two_calls(model), two_calls(kind()))
 
 
 def test_a_module_with_hooks_stays_with_a_warning():
-    model = nn.Sequential(nn.ReLU())
+    model = nn.Sequential(nn.GELU())
     model[0].register_forward_hook(lambda module, inputs, output: 2 * output)
     with pytest.warns(UserWarning, match="hooks"):
         assert ot.swap(model) == {}
@@ -136,11 +264,10 @@ def test_it_keeps_its_attributes(module):
 
 
 def test_a_changed_attribute_takes_effect():
-    layer, x = swapped(nn.LeakyReLU(0.1, inplace=True)), torch.tensor([-2.0])
-    layer.inplace = False
-    assert_close((layer(x), x), (torch.tensor([-0.2]), torch.tensor([-2.0])))
-    layer.negative_slope = 0.5
-    assert layer(x) == -1
+    layer, x = swapped(nn.ELU(0.1)), torch.tensor([-100.0])
+    assert_close(layer(x), torch.tensor([-0.1]))
+    layer.alpha = 0.5
+    assert layer(x) == -0.5
 
 
 def test_dense_floats_get_our_accuracy():
@@ -152,7 +279,7 @@ def test_dense_floats_get_our_accuracy():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_swapped_model_scripts_traces_and_compiles():
-    model, x = nn.Sequential(nn.PReLU(3), nn.ELU(0.5, True), nn.GLU(0)), torch.randn(2, 3)
+    model, x = nn.Sequential(nn.PReLU(3), nn.ELU(0.5), nn.GLU(0)), torch.randn(2, 3)
     expected = model(x)
     ot.swap(model)
     assert_close(torch.fx.symbolic_trace(model)(x), expected)

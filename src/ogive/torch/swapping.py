@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ogive import prelu
 from ogive.formulas import Formula
+from ogive.frameworks.torch.private import is_eager
 from ogive.torch.activations import Activation, Gated
 from ogive.torch.base import is_fx_leaf, record_fx_leaf
 from ogive.torch.plain import RReLU
@@ -24,18 +25,26 @@ _DENSE = (Tensor, nn.Parameter)
 
 class _Swapped(nn.Module):
     """Goes before one of our layers. It has the attributes of the module that it stands for, and
-    leaves to that module's `forward` whatever is not one dense floating-point tensor."""
+    leaves to that module's `forward` whatever our kernels cannot take, or are no faster at."""
 
     _original: Any
+    _arrays: Callable[[], dict[str, Tensor]]
     _settings: frozenset[str] = frozenset()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         x, *others = *args, *kwargs.values()
-        if not others and _is_for_kernels(x):
+        if not others and _is_for_kernels(x) and self._gains(x):
             return super().forward(x)
         if not others and is_fx_leaf(self, x):
             return record_fx_leaf(self, x)
         return self._original.forward(self, *args, **kwargs)
+
+    def _gains(self, x: Tensor) -> bool:
+        if any(type(each) not in _DENSE for each in self._arrays().values()):
+            return True  # Opacus's expanded weights, which torch's prelu does not take
+        name = self._original.__name__
+        can_gain = name in _CHAINS or (x.is_cpu and x.dtype.itemsize > 2)
+        return can_gain and x.numel() >= _FEWEST_FOR.get(name, _FEWEST_ENTRIES)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -65,7 +74,7 @@ class SwappedGated(_Swapped, Gated):
 
 
 class SwappedRReLU(_Swapped, RReLU):
-    """What `swap` makes of `nn.RReLU`."""
+    """Older pickles name this class."""
 
 
 class InPlaceActivation(Activation):
@@ -80,65 +89,151 @@ class InPlaceRReLU(RReLU):
     inplace = True
 
 
+class _Traced(nn.Module):
+    """Goes before the class of a module whose code `swap` has read."""
+
+    _original: Any
+    _runner: Any
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        is_usual = len(args) == 1 and not kwargs and _is_for_kernels(args[0])
+        is_large = is_usual and args[0].numel() >= _FEWEST_ENTRIES
+        y = self._runner(self, *args) if is_large else None
+        return self._original.forward(self, *args, **kwargs) if y is None else y
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name != "training" and name in vars(self):  # the code was read with the old value
+            vars(self)["_runner"] = copy.copy(self._runner)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (self._original,), self.__getstate__()
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        plain = copy.copy(self)
+        plain.__class__ = self._original
+        del plain._runner
+        return plain
+
+
+@cache
+def _traced(kind: Any) -> type[nn.Module]:
+    return type(kind.__name__, (_Traced, kind), {"_original": kind})
+
+
+def _blank(kind: Any) -> nn.Module:
+    return object.__new__(_traced(kind))
+
+
 def _is_for_kernels(x: Any) -> bool:
-    return (
-        type(x) in _DENSE and x.dtype in _FLOATS and x.layout is torch.strided and not x.is_nested
-    )
+    """A compiler or an exporter gets the original code, which it can fuse with its neighbours."""
+    if torch.compiler.is_compiling() or type(x) not in _DENSE or not is_eager():
+        return False
+    return x.dtype in _FLOATS and x.layout is torch.strided and not x.is_nested
 
 
-def swap(model: nn.Module, *, keep_inplace: bool = True) -> dict[str, str]:
-    """Replace, in place, the activation modules of torch.nn, Transformers and timm with ogive's.
+class Swaps(dict[str, str]):
+    """For each replaced module's path, a line such as "GELU() -> Activation(gelu)".
 
-    The model keeps its parameters, as the same objects under the same names, and gains none.
-    Subclasses, which may compute something else, and calls of plain functions stay as they are.
-    So does a module with hooks, with a warning. A new module has the old one's attributes, and
-    runs the old code on what ogive does not compute, such as integers and nested tensors.
+    Attributes:
+        left: For the path of each activation or unknown layer that stays as it was, the reason.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.left: dict[str, str] = {}
+
+    def __str__(self) -> str:
+        lines = {**self, **{path: f"left, because {why}" for path, why in self.left.items()}}
+        return "\n".join(f"{path}: {line}" for path, line in lines.items())
+
+
+def swap(model: nn.Module, *, keep_inplace: bool = True) -> Swaps:
+    """Give a model's activation modules ogive's kernels, in place, wherever that is a gain.
+
+    It knows the modules of torch.nn, Transformers and timm, and reads the code of any other that is
+    a chain of elementwise operations. The model keeps its parameters, as the same objects under the
+    same names, and gains none. A new module has the old one's attributes, and runs the old code on
+    small tensors and on what ogive does not compute, such as integers and nested tensors.
+
+    `torch.compile(model, backend="ogive")` also reaches function calls, gates and norms.
 
     Args:
         model: The model to change.
-        keep_inplace: Whether a module with `inplace=True` goes on overwriting its input, at the
-            cost of two copies. Turn it off if the model never reads that input again.
+        keep_inplace: Whether a module with `inplace=True` must go on overwriting its input, and so
+            stays. Turn it off if the model never reads that input again.
 
     Returns:
-        For each replaced module's path, a line such as "ReLU() -> Activation(relu)".
+        A dictionary of what was replaced, whose attribute `left` says what was not, and why.
     """
-    if _converter(model):
+    if _converter(model) or _is_torchs_activation(model):
         raise ValueError(
             f"swap replaces the modules inside a model, but {model} is itself an activation. "
             "Wrap it in torch.nn.Sequential."
         )
     replacement = cache(_replacement)  # a module used in several places stays one module
-    report = {}
+    report = Swaps()
     for path, old in list(model.named_modules(remove_duplicate=False)):
-        if (new := replacement(old, keep_inplace)) is not None:
-            model.set_submodule(path, new)
-            report[path] = f"{type(old).__name__}({old.extra_repr()}) -> {new}"
+        new = replacement(old, keep_inplace)
+        if isinstance(new, str):
+            report.left[path] = new
+        elif new is not None:
+            if new is not old:
+                model.set_submodule(path, new)
+            after = "one formula" if new is old else new
+            report[path] = f"{type(old).__name__}({old.extra_repr()}) -> {after}"
     return report
 
 
-def _replacement(old: nn.Module, keep_inplace: bool) -> nn.Module | None:
-    convert = _converter(old)
-    if convert is None:
+def _replacement(old: nn.Module, keep_inplace: bool) -> nn.Module | str | None:
+    """The new module, or why there is none; or None for what is plainly no activation of theirs."""
+    convert, home = _converter(old), type(old).__module__.partition(".")[0]
+    if _is_torchs_activation(old) and not convert:
+        return "torch's own is as fast, and keeps no more"
+    is_leaf = next(old.children(), None) is None
+    if not convert and (home in ("torch", "ogive") or isinstance(old, _Traced) or not is_leaf):
         return None
-    hooked = any(hooks for name, hooks in vars(old).items() if name.endswith("_hooks"))
-    if hooked or "forward" in vars(old):
+    if "forward" in vars(old):
+        return "its forward is patched"
+    if not convert:
+        return _read(old)
+    if getattr(old, "inplace", False) and (keep_inplace or isinstance(old, _KEEP_THEIR_OUTPUT)):
+        return "it works in place, which takes less memory"
+    if any(hooks for name, hooks in vars(old).items() if name.endswith("_hooks")):
         warnings.warn(
-            f"swap left {old} in place, because its hooks or its patched forward would be lost. "
-            "Swap before attaching them.",
+            f"swap left {old} in place, because its hooks would be lost. Swap before adding them.",
             stacklevel=3,
         )
-        return None
+        return "its hooks would be lost"
     new = convert(old)
     if new is None:
-        return None
+        return "with these settings it is another function than ours"
     own = {name: value for name, value in vars(old).items() if name not in vars(nn.Module())}
     vars(new).update(own, _original=type(old), _settings=_SETTINGS.intersection(own))
     for name, blank in vars(nn.Module()).items():  # its parameters, buffers and submodules
         if isinstance(blank, dict | set):
             vars(new)[name].update(vars(old).get(name, blank))
-    if not keep_inplace and "inplace" in own:
+    if "inplace" in own:
         vars(new)["inplace"] = False
     return new.train(old.training)
+
+
+def _read(module: nn.Module) -> nn.Module | str:
+    from ogive.torch.backend import modules  # which loads torch's compiler
+
+    kind: Any = type(module)
+    try:
+        modules.read(module, kind)
+    except modules.Refused as reason:
+        return str(reason)
+    vars(module)["_runner"] = modules.Runner(kind)
+    module.__class__ = _traced(kind)
+    return module
+
+
+def _is_torchs_activation(module: nn.Module) -> bool:
+    is_there = type(module).__module__ == nn.ReLU.__module__
+    return is_there and not isinstance(module, nn.MultiheadAttention)
 
 
 def _converter(module: nn.Module) -> Converter | None:
@@ -170,10 +265,22 @@ def _softplus(old: nn.Softplus) -> nn.Module | None:
     return SwappedActivation("softplus", beta=old.beta) if old.threshold >= 20 else None
 
 
-def _relu6(old: nn.ReLU6) -> nn.Module | None:
-    return SwappedActivation("relu6") if (old.min_val, old.max_val) == (0, 6) else None
-
-
+_KEEP_THEIR_OUTPUT = (nn.ELU, nn.SELU, nn.CELU)  # in place. The next layer keeps it anyway.
+# The modules below that torch computes with several operations. It has one good kernel for each of
+# the others, which ours beats only on a CPU, and not in half precision.
+_LONG_CHAINS = ("AccurateGELUActivation", "FastGELUActivation", "NewGELUActivation")
+_CHAINS = frozenset(
+    {
+        *_LONG_CHAINS,
+        *("HardMish", "LaplaceActivation", "QuickGELU", "QuickGELUActivation"),
+        *("ReLUSquaredActivation", "Softsign"),
+    }
+)
+# With fewer entries, the time of a call of ours outweighs its gain.
+_FEWEST_ENTRIES = 1 << 16
+_FEWEST_FOR = dict.fromkeys(_LONG_CHAINS, 1 << 11) | dict.fromkeys(
+    ("GLU", "PReLU", "SiLU", "SiLUActivation", "Swish"), 1 << 20
+)
 # The attributes that the modules below compute with.
 _SETTINGS = frozenset(
     {
@@ -187,26 +294,14 @@ _CONVERTERS: dict[str, dict[str, Converter]] = {
         "ELU": _fixed("elu", alpha="alpha"),
         "GELU": lambda old: SwappedActivation("gelu_tanh" if old.approximate == "tanh" else "gelu"),
         "GLU": lambda old: SwappedGated("sigmoid", axis=old.dim),
-        "Hardshrink": _fixed("hard_shrink", lambd="lambd"),
-        "Hardsigmoid": _fixed("hard_sigmoid"),
-        "Hardswish": _fixed("hard_swish"),
-        "Hardtanh": _fixed("hard_tanh", low="min_val", high="max_val"),
-        "LeakyReLU": _fixed("leaky_relu", alpha="negative_slope"),
         "LogSigmoid": _fixed("log_sigmoid"),
         "Mish": _fixed("mish"),
         "PReLU": _prelu,
-        "RReLU": lambda old: SwappedRReLU(old.lower, old.upper),
-        "ReLU": _fixed("relu"),
-        "ReLU6": _relu6,
         "SELU": _fixed("selu"),
         "SiLU": _fixed("silu"),
-        "Sigmoid": _fixed("sigmoid"),
         "Softplus": _softplus,
-        "Softshrink": _fixed("soft_shrink", lambd="lambd"),
         "Softsign": _fixed("softsign"),
-        "Tanh": _fixed("tanh"),
         "Tanhshrink": _fixed("tanh_shrink"),
-        "Threshold": _fixed("threshold", at="threshold", value="value"),
     },
     "transformers.activations": {
         "AccurateGELUActivation": _fixed("gelu_tanh"),
@@ -225,13 +320,9 @@ _CONVERTERS: dict[str, dict[str, Converter]] = {
         "GELU": _fixed("gelu"),
         "GELUTanh": _fixed("gelu_tanh"),
         "HardMish": _fixed("hard_mish"),
-        "HardSigmoid": _fixed("hard_sigmoid"),
-        "HardSwish": _fixed("hard_swish"),
         "Mish": _fixed("mish"),
         "PReLU": _prelu,
         "QuickGELU": _fixed("quick_gelu"),
-        "Sigmoid": _fixed("sigmoid"),
         "Swish": _fixed("silu"),
-        "Tanh": _fixed("tanh"),
     },
 }
