@@ -193,7 +193,7 @@ class _Direct(torch.autograd.Function):
     backward = staticmethod(_recorded_backward)  # which only compiled autograd calls
 
 
-class _OneLevel(torch.autograd.Function):
+class _OneLevel(private.OneLevelFunction):  # type: ignore[name-defined]
     @staticmethod
     def forward(ctx: Any, call: tuple[Program, Views], compute: Any, *values: Any) -> Any:
         ctx.save_for_forward(*_save(ctx, call, values))
@@ -213,5 +213,5 @@ class _OneLevel(torch.autograd.Function):
 
 
 # torch wraps both directions in Python, to dispatch for torch.func, which is done by now.
-_apply_direct, _apply_one_level = private.bare_apply(_Direct), private.bare_apply(_OneLevel)
+_apply_direct, _apply_one_level = private.bare_apply(_Direct), _OneLevel.apply
 private.shorten_backward(_Direct, _backward)

@@ -100,6 +100,7 @@ def is_autograd_reached() -> bool:
 _known = len(MISSING)
 is_forward_grad_enabled = _find("torch._C:_is_fwd_grad_enabled")
 set_forward_grad_enabled = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
+OneLevelFunction = _find("torch.autograd.function:_SingleLevelFunction", torch.autograd.Function)
 allowing_one_level = _find("torch._functorch.utils:enable_single_level_autograd_function")
 below_autograd = _find("torch._C:_AutoDispatchBelowAutograd")
 KEYS_BELOW_AUTOGRAD = _find("torch._C:_after_autograd_keyset")
