@@ -75,8 +75,9 @@ def without_keeping(y: Tensor, layer: Callable[..., Any], *args: Any) -> Any:
 def _is_worth_it(y: Any) -> bool:
     if torch.compiler.is_compiling() or type(y) is not Tensor or not y.requires_grad:
         return False
-    is_large = y.numel() >= _FEWEST_ENTRIES
-    return is_large and private.CAN_RECOMPUTE and private.is_eager() and torch.is_grad_enabled()
+    if torch.jit.is_tracing() or y.numel() < _FEWEST_ENTRIES:  # a trace would record the count
+        return False
+    return private.CAN_RECOMPUTE and private.is_eager() and torch.is_grad_enabled()
 
 
 def _versions(*tensors: Tensor) -> list[int]:
