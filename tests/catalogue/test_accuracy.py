@@ -55,7 +55,7 @@ def limits(name):
 @pytest.mark.every_path
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", WITHOUT_LISTS)
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(14)
 def test_contracts(lib, name, dtype):
     points, dense = contract.inputs(dtype, 240), contract.inputs(dtype, 6000, seed=1)
     x = np.concatenate([points, dtype(EDGES), dense])

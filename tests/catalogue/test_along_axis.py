@@ -78,7 +78,7 @@ def test_agrees_with_torch_and_entmax(lib, name, shape, axis):
 
 @simplex
 @pytest.mark.every_path
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_masked_and_infinite_entries_are_left_out(lib, name):
     f, nothing = og.get(name), -INF if name == "log_softmax" else 0
     x = np.array([[0.5, NAN, 0.25, -INF], [0.5, INF, 0.25, -INF], [1, 2, 3, 4], [-INF] * 4])
@@ -154,6 +154,7 @@ def test_k_sparse_keeps_the_first_of_the_largest(lib, k, axis):
 
 @pytest.mark.every_path
 @pytest.mark.parametrize(("pieces", "axis"), [(None, -1), (None, 0), (2, -1), (35, 1), (3, 0)])
+@pytest.mark.sampled(2)
 def test_maxout_gives_the_gradient_to_the_first_maximum(lib, pieces, axis):
     x = with_ties((24, 70))
     runs = np.moveaxis(x, axis, -1).reshape(-1, pieces or x.shape[axis])
@@ -221,6 +222,7 @@ def test_rows_span_any_axes(lib, name, axis):
 
 
 @pytest.mark.parametrize("shape", [(5,), (4, 1, 1), (3, 1, 1, 1), (3, 1, 2, 5), ()], ids=str)
+@pytest.mark.sampled(2)
 def test_a_mask_broadcasts_over_some_axes_of_a_row(lib, shape):
     x = np.random.default_rng(0).normal(size=(3, 4, 2, 5))
     mask = np.asarray(np.arange(np.prod(shape)).reshape(shape) % 3 != 1)
@@ -278,6 +280,7 @@ def compiled(f):
     return torch.compile(f, fullgraph=True, backend="eager")
 
 
+@pytest.mark.slow
 def test_the_axis_of_a_compiled_function_may_change():
     def f(x, axis, other):
         pair = og.softmax(x, (axis, other), where=x[0, 0] > 0)

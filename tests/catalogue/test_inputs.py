@@ -56,6 +56,7 @@ TORCH_VIEWS = {
 
 @every_kind
 @pytest.mark.parametrize("view", NUMPY_VIEWS.values(), ids=NUMPY_VIEWS)
+@pytest.mark.sampled(2)
 def test_numpy_views(f, view):
     x = view(images())
     plain = np.array(x, np.float32, order="C")

@@ -21,7 +21,7 @@ def reference(name, dtype, eps):
 
 @every_norm
 @pytest.mark.parametrize("eps", [0.0, 1e-6])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_two_derivatives(name, eps):
     x = norms.rows(np.float32, 20)
     results = peers.torch_row_derivatives(functools.partial(og.get(name), eps=eps), x)

@@ -65,7 +65,7 @@ def positional(name, x, params):
 @pytest.mark.needs("autodiff")
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", EXACT_DERIVATIVES)
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(21)
 def test_value_gradient_and_hessian(lib, name, dtype):
     exact = reference(name, dtype, True)
     f, arguments = positional(name, *draw(name, dtype))

@@ -57,5 +57,6 @@ def test_training_resumes_from_a_checkpoint(name):
 
 
 @pytest.mark.parametrize("page", sorted(FOLDER.glob("examples/*")), ids=lambda page: page.stem)
+@pytest.mark.sampled(3)
 def test_the_examples_of_the_docs_run(page):
     exec(compile(page.read_text("utf-8"), str(page), "exec"), {"__name__": "__main__"})

@@ -94,7 +94,7 @@ def test_both_passes_take_at_most_six_times_the_input(name, dtype):
 
 
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(12)
 def test_blocks_of_any_size_give_the_same_sums(seed):
     rng = np.random.default_rng(seed)
     full = rng.integers(2, 6, 3)

@@ -119,7 +119,7 @@ def test_rows_of_every_kind_along_and_across_memory(axis):
 
 @pytest.mark.parametrize("length", [2, 3, 5, 8, 9, 40, 530])
 @pytest.mark.parametrize("rows", [1, 15, 16, 17, 70])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_each_row_of_a_block_gets_its_own_result_and_gradient(rows, length):
     rng = np.random.default_rng(rows)
     spread = rng.choice([0.01, 1, 30], (rows, 1))  # so that rows need unequal numbers of steps

@@ -76,6 +76,7 @@ def wrapped(f):
     return og.activation(lambda x: f(x) * 1.001, smooth=True)
 
 
+@pytest.mark.slow
 def test_the_backward_pass_is_linear_in_the_number_of_coefficients():
     def backward(n):
         forward = og.rational._family.program((("p", n), ("q", n)))

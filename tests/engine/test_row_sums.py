@@ -11,7 +11,7 @@ from tests.libraries import TorchOperations
 
 
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_random_broadcasts_strides_and_dtypes(seed):
     case = random_case(np.random.default_rng(seed))
     assert_norm_agrees(*case, used=[(0, 1), (0,), (0, 1), (1,)][seed % 4])

@@ -55,7 +55,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 @pytest.mark.parametrize(("ours", "theirs"), CASES.values(), ids=CASES)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_values_and_two_derivatives(ours, theirs, layout):
     torch.manual_seed(0)
     x = layout(torch.randn(3, 6, 5, 4, dtype=torch.float64)).requires_grad_()
@@ -139,6 +139,7 @@ def images_network():
     ids=["compile", "trace", "fx", "vmap"],
 )
 @pytest.mark.sampled(3)
+@pytest.mark.slow
 def test_tracers_see_real_views(transform):
     model, x = images_network(), torch.randn(2, 3, 6, 5)
     assert_close(

@@ -18,6 +18,7 @@ def reference():
     return jax.jit(with_gradients(SUBJECTS))(*arrays())
 
 
+@pytest.mark.slow
 def test_jit_agrees_with_numpy():
     expected = together(SUBJECTS)(*subjects.inputs())
     assert_close({name: y for name, (y, _) in reference().items()}, expected)

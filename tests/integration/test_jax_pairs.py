@@ -161,7 +161,7 @@ def test_a_pair_gives_what_the_built_in_gives(names, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_taylor_mode(kind):
     assert_close(*(under(["jet"], f)(X) for f in kinds()[kind]), 2e-4)
 

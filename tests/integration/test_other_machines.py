@@ -74,6 +74,7 @@ def test_the_pools_threads_work_and_wake_again():
     assert np.array_equal(alone, together)
 
 
+@pytest.mark.slow
 def test_a_frozen_application_with_numba_turned_off(tmp_path):
     """Bytecode alone, a cold cache, and the setting with which users debug their own Numba code."""
     package = shutil.copytree(

@@ -22,6 +22,7 @@ def test_forks_and_dataloader_workers():
     script("torch_workers", OMP_NUM_THREADS=2)
 
 
+@pytest.mark.slow
 def test_a_fresh_process_compiles_its_first_call_and_loads_pickles(tmp_path):
     local = og.activation(derivative=lambda x: 1 / (1 + x * x))(lambda x, gain=2.0: gain * (x > 0))
     things = [

@@ -57,6 +57,7 @@ def test_inductor_generates_code_around_and_for_our_functions():
     assert_close(with_gradients(compiled, *tensors()), with_gradients(f, *tensors()))
 
 
+@pytest.mark.slow
 def test_sizes_that_depend_on_the_data(counter):
     layer = ogt.BiasReluNorm(6)
 
@@ -98,6 +99,7 @@ def without_our_operator(graph, _):
 @pytest.mark.parametrize(
     "backend", [None, "inductor" if IS_FULL else aot_autograd(fw_compiler=without_our_operator)]
 )
+@pytest.mark.slow
 def test_in_the_scores_of_flex_attention(backend):
     q, k, v = torch.arange(3 * 2 * 16 * 16.0).sin().reshape(3, 1, 2, 16, 16)
     attend = flex_attention
@@ -128,6 +130,7 @@ def test_compiled_autograd(counter):
     assert counter.frame_count > 0
 
 
+@pytest.mark.slow
 def test_a_graph_keeps_its_programs_alive(counter):
     x = tensors()[0]
     formulas = [og.activation(lambda x: og.tanh(x) * 1.25), og.activation(lambda x: x * x * 1.25)]
@@ -152,6 +155,7 @@ def test_layers_with_dynamic_shapes(counter):
             assert_close(step(compiled, x), step(model, x))
 
 
+@pytest.mark.slow
 def test_a_number_that_changes_does_not_keep_recompiling(counter):
     def f(x, alpha):
         return og.prelu(x, alpha=alpha) + og.normalized(og.isru)(x, alpha=alpha)
@@ -172,6 +176,7 @@ def test_another_formula_is_not_mistaken_for_the_compiled_one(counter):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.slow
 def test_numbers_and_numpy_arrays_inside_a_compiled_function(counter, dynamic):
     def f(x, array, bias):
         constant = og.gain("gelu") + og.inv_softplus(1.0) + og.moments("relu", bias=bias)[0]
@@ -183,6 +188,7 @@ def test_numbers_and_numpy_arrays_inside_a_compiled_function(counter, dynamic):
         assert_close(compiled(x, x.numpy(), bias), f(x, x.numpy(), bias))
 
 
+@pytest.mark.slow
 def test_function_transforms_inside_compile(counter):
     def f(x, p):
         def total(x, p):
@@ -197,6 +203,7 @@ def test_function_transforms_inside_compile(counter):
     assert_close(result[1][1], x * x.sigmoid() * (-x).sigmoid())
 
 
+@pytest.mark.slow
 def test_checkpointing_and_autocast_inside_compile(counter):
     model, x = network(), tensors()[0]
 

@@ -212,6 +212,7 @@ def operators(graph):
     return [(node.op_type, {k: v.value for k, v in node.attributes.items()}) for node in graph]
 
 
+@pytest.mark.slow
 def test_a_swapped_model_has_the_onnx_graph_that_it_had():
     plain = "GELU Hardsigmoid Hardswish LogSigmoid Mish ReLU ReLU6 SELU SiLU Sigmoid Softsign Tanh"
     plain += " Tanhshrink ELU CELU LeakyReLU Hardtanh Softplus Hardshrink Softshrink PReLU"

@@ -181,7 +181,7 @@ def test_a_transform_of_a_transform(outer, inner):
 
 
 @pytest.mark.parametrize(("transform", "tracer"), INSIDE)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_a_transform_of_a_graph(transform, tracer):
     if (transform, tracer) in {("vmap", "make_fx_symbolic"), ("batched_backward", "aot_autograd")}:
         pytest.skip("torch cannot batch the reshape of a packed gated unit in such a graph")

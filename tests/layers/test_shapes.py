@@ -163,6 +163,7 @@ def with_gradients(f, layer, inputs):
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("name", GROUPED)
+@pytest.mark.sampled(2)
 def test_groups_have_the_gradients_of_repeated_values_and_copy_no_input(name, layout):
     layer, inputs, reference = grouped(name)
     inputs[0] = inputs[0].detach().contiguous(memory_format=layout).requires_grad_()

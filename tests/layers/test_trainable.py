@@ -30,6 +30,7 @@ def parameter(driver, values):
 
 
 @pytest.mark.parametrize(("kind", "args", "keyword", "name", "shape"), PLACES)
+@pytest.mark.sampled(2)
 def test_a_parameter_is_held_and_gets_its_gradient(compute, kind, args, keyword, name, shape):
     values, x = normal(*shape), normal(5, 4, seed=1)
     given = parameter(compute, values)

@@ -20,6 +20,7 @@ IN_NN = dict.fromkeys(
 )
 
 
+@pytest.mark.slow
 def test_the_functions_of_jax_nn_agree():
     def side_by_side(functions):  # so that XLA compiles once
         return lambda *arrays: tuple(f(x) for f, x in zip(functions, arrays, strict=True))

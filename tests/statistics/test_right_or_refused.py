@@ -85,7 +85,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("index", "f"), [*enumerate(CASES.values())], ids=CASES)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_awkward_formulas_are_right(index, f):
     points = [(0, 1, 0), (0.25, 1.15, 0.3), (-1, 1.15, 0), (2, 7, -0.05)]
     assert not any(refusals(f, points, [DTYPES[index % 2]]))
@@ -140,6 +140,7 @@ def random_refusals(seed, dtypes):
     return refusals(f, points, dtypes)
 
 
+@pytest.mark.slow
 def test_random_formulas_are_right_or_refused():
     refused = [random_refusals(seed, [DTYPES[seed % 2]]) for seed in range(4)]
     assert np.mean(refused) < 0.1
