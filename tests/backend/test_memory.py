@@ -39,6 +39,7 @@ CASES = {
     "dropout": (lambda m, x: F.dropout(m.a(x).tanh()), 1.25),
     "copies": (lambda m, x: m.a(x).sin().T.contiguous().T.flip(0), 1),
     "a small part": (lambda m, x: m.a(x)[:, :8].tanh().repeat(1, 8), 1 / 8),
+    "autocast": (under_autocast, 1 + 3 / 8),  # the last layer's input, and three narrow weights
     "nothing to gain": (lambda m, x: (m.a(x) + m.b(x)).relu(), 1),
 }
 

@@ -185,8 +185,12 @@ def _floats(node: fx.Node, step: Step) -> list[torch.Tensor]:
 
 def _rounds(node: fx.Node, step: Step) -> bool:
     """Whether it narrows a value to half precision, which only storing it does."""
-    dtype = example(node).dtype
-    return dtype.itemsize == 2 and any(each.dtype != dtype for each in _floats(node, step))
+    dtype, whole = example(node).dtype, (o.node for o in step.operands if not o.trailing)
+    sources = (example(each) for each in whole if sizes(each) == sizes(node))
+    return dtype.itemsize == 2 and any(
+        isinstance(each, torch.Tensor) and each.is_floating_point() and each.dtype != dtype
+        for each in sources
+    )
 
 
 def _is_double(node: fx.Node, step: Step) -> bool:

@@ -88,7 +88,7 @@ def step_for(node: fx.Node) -> Step | None:
         step = rule(*args, **kwargs) if rule else _probed(node, args, kwargs)
     except TypeError:  # an argument that the rule does not know, or a setting that varies
         return None
-    if step is None:
+    if step is None or (node.target is functional.batch_norm and not _has_usual_layout(node)):
         return None
     found = {each.op for each in ordered(inline_calls([step.value]))}
     # In half precision a test or a jump would see other numbers than torch's, which are rounded.
@@ -96,6 +96,12 @@ def step_for(node: fx.Node) -> Step | None:
     if found & _NO_FORMULA or (is_abrupt and any(v.dtype in _HALVES for v in values)):
         return None
     return step
+
+
+def _has_usual_layout(node: fx.Node) -> bool:
+    """Contiguous or with channels last. For any other, Dynamo's example may not be torch's result."""
+    axes = [axis for axis in ranking_of(node) if axis != 1]
+    return axes == sorted(axes) and 1 not in ranking_of(node)[2:-1]
 
 
 def _probed(node: fx.Node, args: Any, kwargs: Any) -> Step | None:
