@@ -15,7 +15,7 @@ from ogive.graph.node import CONDITIONS, Node, number, var
 from ogive.graph.program import Shape
 from ogive.graph.walk import rewrite
 from ogive.targets import geometry
-from ogive.torch.backend import examples, passes
+from ogive.torch.backend import examples, masks, passes
 from ogive.torch.backend.effects import Effects
 from ogive.torch.backend.examples import example, sizes
 from ogive.torch.backend.passes import Plan, Recorded, Sums
@@ -165,7 +165,7 @@ class Fused:
         values[0], full = self._patterns(*[getattr(value, "shape", ()) for value in values[1:]])
         for keep, order in self._noises:
             mask = torch.empty_permuted(full, order, dtype=torch.bool, device=self._device)
-            noise = _as_numbers(tape, mask.bernoulli_(keep), is_outside=False)
+            noise = _as_numbers(tape, masks.fill(mask, keep), is_outside=False)
             values += inward([noise], (self._view,), torch.movedim)
 
         wanted = tuple(isinstance(value, Tensor) and value.requires_grad for value in values)

@@ -47,6 +47,9 @@ words = _primitive(1, _word, CPointer(types.int64))
 doubles = _primitive(
     1, lambda b, at: b.inttoptr(at, ir.DoubleType().as_pointer()), CPointer(types.float64)
 )
+octets = _primitive(
+    1, lambda b, at: b.inttoptr(at, ir.IntType(8).as_pointer()), CPointer(types.uint8)
+)
 on_stack = _primitive(1, lambda b, count: b.ptrtoint(b.alloca(WORD, size=count), WORD))
 # A C function of up to four integers or pointers. It ignores those that it does not take.
 call = _primitive(5, _call)
