@@ -57,6 +57,24 @@ def test_autocast_and_half_precision(dtype):
     assert_as_eager(Model(*block()), leaf(6, 8), tolerance=0.03)
 
 
+@pytest.mark.parametrize("masking", ["none", "causal", "booleans", "numbers"])
+def test_attention_with_dropout(masking):
+    allowed = torch.rand(5, 6) < 0.7
+    allowed[0] = False
+    options = {
+        "causal": {"is_causal": True, "scale": 0.3},
+        "booleans": {"attn_mask": allowed},
+        "numbers": {"attn_mask": torch.randn(2, 1, 5, 6)},
+    }.get(masking, {})
+
+    def attend(query, key, value):
+        return F.scaled_dot_product_attention(query, key, value, dropout_p=0.2, **options)
+
+    args = leaf(2, 3, 5, 4), leaf(2, 3, 6, 4), leaf(2, 3, 6, 4)
+    assert_as_eager(attend, *args, order=2)
+    assert explain(attend, *args).fused["dropout"] == 1
+
+
 def test_a_nan_that_is_masked_later_reaches_no_gradient():
     def loss(x, target):
         return (F.relu(x - target) * 2 + x)[:2].sum()

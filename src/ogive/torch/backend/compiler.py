@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from ogive.frameworks.torch import autograd, kernels
-from ogive.torch.backend import effects, examples, nested, private, regions, report
+from ogive.torch.backend import effects, examples, hidden, nested, private, regions, report
 from ogive.torch.backend.calls import Fused, Repeatable
 from ogive.torch.backend.effects import Effects
 from ogive.torch.backend.examples import example, name_of
@@ -25,10 +25,6 @@ _CHEAP = frozenset(
         *("avg_pool1d", "avg_pool2d", "avg_pool3d", "formula"),
     }
 )
-_PRODUCTS = frozenset(
-    {"linear", "matmul", "mm", "bmm", "addmm", "scaled_dot_product_attention"}
-    | {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
-)
 
 
 def compile_graph(
@@ -42,7 +38,7 @@ def compile_graph(
     graph = fx.Graph()  # Dynamo goes on using its own
     graph.output(graph.graph_copy(module.graph, {}))
     nested.restore(graph, module, compile_graph)
-    _spell_out_autocast(graph)
+    hidden.write_out(graph)
     effects.name_results_of_changes(graph)
     found = Effects(graph)
     steps = {node: step for node in graph.nodes if _has_kernels(node) and (step := step_for(node))}
@@ -78,20 +74,6 @@ def compile_graph(
             graph.erase_node(node)
         node.meta = {}
     return _runner(fx.GraphModule(module, graph), summary, needs_tape)
-
-
-def _spell_out_autocast(graph: fx.Graph) -> None:
-    """A product keeps the copy that autocast makes of its input. As a node, that has a recipe."""
-    for node in list(graph.nodes):
-        is_product = name_of(node) in _PRODUCTS and effects.is_known(node)
-        if not (is_product and examples.is_dense(node) and example(node).dtype.itemsize == 2):
-            continue
-        for source in filter(examples.is_dense, node.all_input_nodes):
-            if example(source).dtype == torch.float32 and source.op != "placeholder":
-                with graph.inserting_before(node):
-                    cast = graph.call_method("to", (source, example(node).dtype))
-                cast.meta["example_value"] = example(source).to(example(node).dtype)
-                node.replace_input_with(source, cast)
 
 
 def _runner(module: fx.GraphModule, summary: report.Summary, needs_tape: bool | None) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch._subclasses import FakeTensorMode as FakeTensorMode
+from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from ogive.frameworks.torch import private as shared
@@ -44,6 +46,16 @@ def expression(number: Any) -> Hashable:
 def version(tensor: Tensor) -> int:
     """How often it has been changed in place. Tensors of inference mode do not count."""
     return 0 if tensor.is_inference() else shared.version(tensor)
+
+
+safe_softmax = torch.ops.aten._safe_softmax.default  # 0 for a row of only −∞
+
+
+@functools.cache
+def is_attention_plain() -> bool:
+    """Whether torch has no fused kernel for attention with dropout on a CPU."""
+    x = torch.ones(1, 1, 8, 8, device="cpu")
+    return torch._fused_sdp_choice(x, x, x, dropout_p=0.5) == SDPBackend.MATH.value
 
 
 def are_hooks_allowed() -> bool:

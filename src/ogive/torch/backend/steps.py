@@ -99,7 +99,7 @@ def step_for(node: fx.Node) -> Step | None:
 
 
 def _has_usual_layout(node: fx.Node) -> bool:
-    """Contiguous or with channels last. For any other, Dynamo's example may not be torch's result."""
+    """Contiguous or with channels last. For any other, Dynamo's example may be wrong."""
     axes = [axis for axis in ranking_of(node) if axis != 1]
     return axes == sorted(axes) and 1 not in ranking_of(node)[2:-1]
 
