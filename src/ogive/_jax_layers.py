@@ -1,6 +1,7 @@
 """What the Flax NNX, Linen and Equinox adapters share."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from math import prod, sqrt
 from typing import Any, Literal
 
@@ -11,6 +12,8 @@ from jax.nn.initializers import Initializer, orthogonal, variance_scaling
 from jax.typing import ArrayLike, DTypeLike
 
 import ogive
+from ogive.formulas.rows import unit_weights
+from ogive.layers import recipe
 from ogive.layers.arguments import Function, Start, Traced
 from ogive.layers.prior import scale_penalty
 from ogive.layers.spec import Spec
@@ -93,3 +96,82 @@ def gain_orthogonal(f: Function, *, out_axis: int = -1, **params: Any) -> Initia
 
 def _gain(f: Function, params: dict[str, Any]) -> float:
     return float(ogive.gain(f, **params))
+
+
+@dataclass(frozen=True)  # equal between equal layers, so that they share compiled code
+class OnUnitKernel:
+    """A product of input and kernel, with the kernel normalized first."""
+
+    product: Callable[..., Array]
+    centre: bool
+
+    def __call__(self, inputs: Array, kernel: Array, *args: Any, **kwargs: Any) -> Array:
+        recipe.checked_centre(self.centre, prod(kernel.shape[:-1]))
+        kernel = unit_weights(kernel, outputs_first=False, centre=self.centre)
+        return self.product(inputs, kernel, *args, **kwargs)
+
+
+def orthogonal_groups(init_norm: float, groups: int = 1) -> Callable[..., Array]:
+    """An initializer of a kernel with its outputs last, which is orthogonal in each group."""
+    initializer = orthogonal(recipe.checked_init_norm(init_norm))
+
+    def kernel_init(key: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        group_shape = (*shape[:-1], shape[-1] // groups)
+        wide = jnp.float64 if jnp.dtype(dtype).itemsize == 8 else jnp.float32  # QR has no half
+        draw = jax.vmap(lambda key: initializer(key, group_shape, wide), out_axes=-2)
+        return draw(jax.random.split(key, groups)).reshape(shape).astype(dtype)
+
+    return kernel_init
+
+
+def window(conv: Any, kernel_size: int | Sequence[int]) -> tuple[int, ...]:
+    """A size for each axis of a convolution over `conv.rank` axes."""
+    sizes = (kernel_size,) * conv.rank if isinstance(kernel_size, int) else tuple(kernel_size)
+    if len(sizes) != conv.rank:
+        raise ValueError(
+            f"{type(conv).__name__} takes one kernel size or {conv.rank}, not {kernel_size}."
+        )
+    return sizes
+
+
+def check_groups(keyword: str, groups: int, inputs: int, outputs: int) -> None:
+    if inputs % groups or outputs % groups:
+        raise ValueError(
+            f"{keyword}={groups} must divide both the {inputs} inputs and the {outputs} outputs."
+        )
+
+
+def run_stack(
+    first: Any,
+    rest: Any,
+    x: Array,
+    dropout: Any = None,
+    rate: float = 0.0,
+    prepare: Callable[[Any], Any] = lambda linears: linears,
+) -> Array:
+    """An MLP's hidden layers, each with a `linear` and an `activation`. `rest` is None, or has its
+    arrays stacked. `dropout` is the framework's own, at this rate, and `prepare` may speed up the
+    stacked linear layers."""
+    h = first.linear(x)
+    depth = 1 + (0 if rest is None else len(jax.tree.leaves(rest)[0]))
+    ones = (depth, *h.shape), sqrt(1 - rate), h.dtype  # the framework's dropout adds variance
+    masks = None if dropout is None else dropout(jnp.full(*ones))
+
+    def activated(layer: Any, h: Array, mask: Array | None) -> Array:
+        return layer(h) if mask is None else layer(h) * mask
+
+    def step(h: Array, parts: Any) -> tuple[Array, None]:
+        activation, mask, linear = parts
+        return linear(activated(activation, h, mask)), None
+
+    last = first.activation
+    if rest is not None:
+        # A step is an activation and the product after it, so that it keeps one array and not two.
+        before = jax.tree.map(
+            lambda a, b: jnp.concatenate([a[None], b[:-1]]), last, rest.activation
+        )
+        h, _ = jax.lax.scan(
+            step, h, (before, jax.tree.map(lambda m: m[:-1], masks), prepare(rest.linear))
+        )
+        last = jax.tree.map(lambda array: array[-1], rest.activation)
+    return activated(last, h, jax.tree.map(lambda m: m[-1], masks))

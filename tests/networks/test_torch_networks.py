@@ -153,3 +153,39 @@ def test_mlp_built_on_the_meta_device_resets_to_the_same_start():
 def test_torch_fx_traces_the_layers():
     model, x = nn.Sequential(ot.Residual(ot.UnitConv1d(2, 2, 1))), torch.randn(3, 2, 4)
     assert torch.equal(torch.fx.symbolic_trace(model)(x), model(x))
+
+
+def test_a_shortcut_takes_the_place_of_the_input():
+    x, branch, shortcut = torch.randn(3, 4), nn.Linear(4, 2), nn.Linear(4, 2)
+    block = ot.Residual(branch, 0.36, shortcut=shortcut)
+    torch.testing.assert_close(block(x), 0.8 * shortcut(x) + 0.6 * branch(x))
+    assert "shortcut.weight" in block.state_dict()
+
+
+def test_dropout_keeps_the_variance_and_the_checkpoint():
+    torch.manual_seed(0)
+    model, plain, x = (
+        ot.MLP(64, 64, 64, 6, dropout=0.3),
+        ot.MLP(64, 64, 64, 6),
+        torch.randn(999, 64),
+    )
+    nn.init.eye_(model.head.weight)
+    assert (model(x) == 0).float().mean().item() == pytest.approx(0.3, abs=0.02)
+    assert model(x).var().item() == pytest.approx(1, abs=0.1)
+    plain.load_state_dict(model.state_dict())
+    assert torch.equal(model.eval()(x), plain(x))
+    with pytest.raises(ValueError, match="less than 1"):
+        ot.MLP(2, 2, 2, 2, dropout=1)
+
+
+def test_a_wide_mlp_learns_with_sgd_at_an_ordinary_rate():
+    torch.manual_seed(0)
+    model, x = ot.MLP(8, 2, 256, 4), torch.randn(60, 64, 8)
+    optimizer = torch.optim.SGD(model.hidden[::2].parameters(), 0.03, momentum=0.9)
+    nn.init.normal_(model.head.weight, std=1 / 16)
+    for batch in x:
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(model(batch), (batch[:, 0] * batch[:, 1] > 0).long())
+        loss.backward()
+        optimizer.step()
+    assert loss < 0.3

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import jax
@@ -12,6 +11,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
+from ogive import _jax_layers as common
 from ogive.flax import recomputing
 from ogive.flax.activations import Normalized
 from ogive.formulas.rows import unit_weights
@@ -19,30 +19,11 @@ from ogive.layers import recipe
 from ogive.layers.arguments import Function
 from ogive.statistics.tailor import DEFAULT_ZETA
 
-
-@dataclass(frozen=True)  # equal between equal layers, so that they share compiled code
-class _OnUnitKernel:
-    """A product of input and kernel, with the kernel normalized first."""
-
-    product: Callable[..., Array]
-    centre: bool
-
-    def __call__(self, inputs: Array, kernel: Array, *args: Any, **kwargs: Any) -> Array:
-        kernel = unit_weights(kernel, outputs_first=False, centre=self.centre)
-        return self.product(inputs, kernel, *args, **kwargs)
+_OnUnitKernel = common.OnUnitKernel  # under the name that pickles have
 
 
 def _unit_defaults(init_norm: float, groups: int = 1) -> dict[str, Any]:
-    """No bias, and an orthogonal kernel for each group of outputs."""
-    orthogonal = nnx.initializers.orthogonal(recipe.checked_init_norm(init_norm))
-
-    def kernel_init(key: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        group_shape = (*shape[:-1], shape[-1] // groups)
-        wide = jnp.float64 if jnp.dtype(dtype).itemsize == 8 else jnp.float32  # QR has no half
-        draw = jax.vmap(lambda key: orthogonal(key, group_shape, wide), out_axes=-2)
-        return draw(jax.random.split(key, groups)).reshape(shape).astype(dtype)
-
-    return {"use_bias": False, "kernel_init": kernel_init}
+    return {"use_bias": False, "kernel_init": common.orthogonal_groups(init_norm, groups)}
 
 
 class _KeepsNoInput:
@@ -90,17 +71,8 @@ class _UnitConv(_KeepsNoInput, nnx.Conv):
         centre: bool = False,
         **options: Any,
     ) -> None:
-        window = (kernel_size,) * self.rank if isinstance(kernel_size, int) else tuple(kernel_size)
-        if len(window) != self.rank:
-            raise ValueError(
-                f"{type(self).__name__} takes one kernel size or {self.rank}, not {kernel_size}."
-            )
-        groups = options.get("feature_group_count", 1)
-        if in_features % groups or out_features % groups:
-            raise ValueError(
-                f"feature_group_count={groups} must divide both in_features={in_features} and "
-                f"out_features={out_features}."
-            )
+        window, groups = common.window(self, kernel_size), options.get("feature_group_count", 1)
+        common.check_groups("feature_group_count", groups, in_features, out_features)
         options = _unit_defaults(init_norm, groups) | options
         super().__init__(in_features, out_features, window, strides, **options)
         centre = recipe.checked_centre(centre, math.prod(self.kernel_shape[:-1]))
@@ -128,21 +100,28 @@ class UnitConv3d(_UnitConv):
 class Residual(nnx.Module):
     """√(1 − share) · x + √share · branch(x): a skip connection that keeps the variance at 1.
 
-    Use `share=0.5` for a few blocks, and 1 / blocks for many. Further arguments of a call go to
-    the branch. It has no parameters of its own, and so no use for `rngs`.
+    Use `share=0.5` for a few blocks, and 1 / blocks for many. If the branch changes the shape,
+    `shortcut(x)` takes the place of x. Further arguments of a call go to the branch. It has no
+    parameters of its own, and so no use for `rngs`.
     """
+
+    shortcut: Callable[[Array], Array] | None = None
 
     def __init__(
         self,
         branch: Callable[..., Array],
         share: float = recipe.DEFAULT_SHARE,
         *,
+        shortcut: Callable[[Array], Array] | None = None,
         rngs: nnx.Rngs | None = None,
     ) -> None:
         self.branch, self.share = branch, recipe.checked_share(share)
+        if shortcut is not None:
+            self.shortcut = shortcut
 
     def __call__(self, x: Array, *args: Any, **kwargs: Any) -> Array:
-        return recipe.residual(x, self.branch(x, *args, **kwargs), self.share)
+        skipped = x if self.shortcut is None else self.shortcut(x)
+        return recipe.residual(skipped, self.branch(x, *args, **kwargs), self.share)
 
 
 class _Layer(nnx.Module):
@@ -158,18 +137,22 @@ class MLP(nnx.Module):
 
     It has `depth` pairs of `UnitLinear` and `Normalized`, tailored to that depth: `.first`, and
     the others stacked along a leading axis in `.rest`, so that compiling takes no longer for a
-    deeper network. `.head` is a linear layer that starts at zero. Train it with Adam, at a rate
-    of 0.003 to 0.01.
+    deeper network. `.head` is a linear layer that starts at zero. It trains as `ogive.torch.MLP`
+    does.
 
     Args:
         in_features, out_features: The lengths of the input's and the output's last axis.
         width, depth: The size and the number of the hidden layers.
         f: An elementwise formula, or anything that `ogive.get` makes one of.
         zeta: How much the gradients' variance grows through the stack (`ogive.tailor`).
+        dropout: The share of each hidden layer's outputs that training sets to zero. The others
+            are divided by √(1 − dropout), so the variance stays 1. `model.eval()` turns it off.
         dtype, param_dtype: Those of the computation and of the parameters.
-        rngs: The random state for the weights.
+        rngs: The random state for the weights, and for dropout.
         **params: Values of `f`'s parameters.
     """
+
+    dropout: nnx.Dropout | None = None
 
     def __init__(
         self,
@@ -180,6 +163,7 @@ class MLP(nnx.Module):
         *,
         f: Function = recipe.DEFAULT_ACTIVATION,
         zeta: float = DEFAULT_ZETA,
+        dropout: float = 0.0,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
@@ -199,20 +183,13 @@ class MLP(nnx.Module):
         self.rest = nnx.data(jax.vmap(layer)(keys[1:]) if depth > 1 else None)
         zeros = nnx.initializers.zeros_init()
         self.head = nnx.Linear(width, out_features, kernel_init=zeros, rngs=rngs, **dtypes)
+        if recipe.checked_dropout(dropout):
+            self.dropout = nnx.Dropout(dropout, rngs=rngs)
 
     def __call__(self, x: Array) -> Array:
-        if self.rest is None:
-            return self.head(self.first(x))
-        # A step is an activation and the product after it, so that it keeps one array and not two.
-        activations = self.first.activation, self.rest.activation
-        before = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b[:-1]]), *activations)
-        last = jax.tree.map(lambda array: array[-1], self.rest.activation)
-
-        def step(h: Array, layers: tuple[Normalized, UnitLinear]) -> tuple[Array, None]:
-            return layers[1](layers[0](h)), None
-
-        h, _ = jax.lax.scan(step, self.first.linear(x), (before, _all_at_once(self.rest.linear)))
-        return self.head(last(h))
+        dropout = None if self.dropout is None or self.dropout.deterministic else self.dropout
+        rate = 0.0 if dropout is None else dropout.rate
+        return self.head(common.run_stack(self.first, self.rest, x, dropout, rate, _all_at_once))
 
 
 def _all_at_once(stacked: Any) -> Any:

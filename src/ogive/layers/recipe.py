@@ -12,6 +12,7 @@ from ogive.statistics.tailor import tailor
 DEFAULT_ACTIVATION = "silu"
 DEFAULT_SHARE = 0.5
 _LEAST_TAILORED_DEPTH = 4  # fewer layers would reach ζ only from the far left of most activations
+_DEEP = 64
 _UNITS_PER_NORM = 128  # puts Adam's best rate near 0.01 at depths from 64 to 1000
 
 
@@ -36,6 +37,14 @@ def checked_share(share: float) -> float:
     return float(share)
 
 
+def checked_dropout(dropout: float) -> float:
+    if not 0 <= arguments.constant("dropout", dropout) < 1:
+        raise ValueError(
+            f"`dropout` is the share of values to drop, from 0 to less than 1, not {dropout!r}."
+        )
+    return float(dropout)
+
+
 @activation
 def _weighted_sum(x: Any, branch: Any, kept: Any = 1.0, added: Any = 1.0) -> Any:
     return kept * x + added * branch
@@ -45,8 +54,8 @@ def residual(x: Any, branch_output: Any, share: float) -> Any:
     """The sum of two uncorrelated signals of unit variance, weighted to have unit variance."""
     if branch_output.shape != x.shape:
         raise ValueError(
-            f"The branch turned shape {tuple(x.shape)} into {tuple(branch_output.shape)}, so the "
-            "two cannot be added. Change the width or the resolution outside the Residual."
+            f"The branch gave shape {tuple(branch_output.shape)}, which cannot be added to the "
+            f"skipped {tuple(x.shape)}. Pass a `shortcut` that changes the shape in the same way."
         )
     return _weighted_sum(x, branch_output, kept=math.sqrt(1 - share), added=math.sqrt(share))
 
@@ -78,6 +87,9 @@ def stack(
     bias, scale = tailor(f, max(depth, _LEAST_TAILORED_DEPTH), zeta=zeta, **params)
     # A step of Adam changes the stack by about rate · width · depth / norm, as the layers of a
     # nearly linear stack all push the same way. Long rows slow them, and leave the head its pace.
-    other_norm = max(1.0, width * depth / _UNITS_PER_NORM)
+    # They slow SGD by their square, for which √depth is enough, so shallow stacks get little more.
+    deepness = min(1.0, depth / _DEEP)
+    long_norm = deepness * width * depth / _UNITS_PER_NORM
+    first_norm = max(1.0, min(deepness * long_norm, math.sqrt(in_features)))
     activation = {"bias_init": bias, "scale_init": ogive.inv_softplus(scale), **params}
-    return Stack(min(other_norm, math.sqrt(in_features)), other_norm, activation)
+    return Stack(first_norm, max(long_norm, math.sqrt(depth)), activation)

@@ -1,6 +1,7 @@
 """The layers around a normalized activation, which keep its input standard normal."""
 
 import functools
+import math
 from typing import Any, ClassVar
 
 import torch
@@ -64,12 +65,7 @@ class _UnitWeights(nn.Module):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Draw new orthogonal weights, for each group of a convolution on its own."""
-        weight = self.weight
-        dtype = torch.promote_types(weight.dtype, torch.float32)  # QR has no half precision
-        start = torch.empty(weight.shape, dtype=dtype, device=weight.device)
-        for group in start.chunk(getattr(self, "groups", 1)):
-            nn.init.orthogonal_(group, self.init_norm)
-        copy_into(weight, start)
+        copy_into(self.weight, orthogonal_rows(self, self.weight.device))
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
@@ -78,8 +74,8 @@ class _UnitWeights(nn.Module):
         if name == "weight" and not self.training and _rescales(getattr(self, name, None), value):
             raise ValueError(
                 f"The new weights only rescale each output, as fusing a BatchNorm does, and "
-                f"{type(self).__name__} would divide that factor out again. Copy `unit_weight()` "
-                f"and the bias into an nn.{self._plain.__name__}, and fuse that."
+                f"{type(self).__name__} would divide that factor out again. Use "
+                "`ogive.torch.fold(model)`, which copies `unit_weight()` into a plain layer, first."
             )
         super().__setattr__(name, value)
 
@@ -95,6 +91,15 @@ class _UnitWeights(nn.Module):
 
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         raise NotImplementedError
+
+
+def orthogonal_rows(layer: _UnitWeights, device: Device) -> Tensor:
+    """New raw weights for a unit layer."""
+    dtype = torch.promote_types(layer.weight.dtype, torch.float32)  # QR has no half precision
+    start = torch.empty(layer.weight.shape, dtype=dtype, device=device)
+    for group in start.chunk(getattr(layer, "groups", 1)):
+        nn.init.orthogonal_(group, layer.init_norm)
+    return start
 
 
 @torch.no_grad()
@@ -229,19 +234,51 @@ class UnitConv3d(_UnitConv):
     _plain = nn.Conv3d
 
 
+UNIT_CLASSES: dict[type, type] = {
+    unit._plain: unit for unit in (UnitLinear, UnitConv1d, UnitConv2d, UnitConv3d)
+}
+
+
+def as_unit(layer: Any, centre: bool) -> None:
+    """Turn one of torch's layers into a unit layer, whose raw weights are the old ones."""
+    if type(layer) not in UNIT_CLASSES:
+        raise TypeError(f"a {type(layer).__name__} cannot get unit weights")
+    layer.__class__, layer.init_norm, layer.centre = UNIT_CLASSES[type(layer)], 1.0, centre
+
+
+def as_plain(layer: Any) -> None:
+    """The reverse of `as_unit`."""
+    layer.__class__ = layer._plain
+    del layer.init_norm, layer.centre
+
+
 class Residual(nn.Module):
     """√(1 − share) · x + √share · branch(x): a skip connection that keeps the variance at 1.
 
-    Use `share=0.5` for a few blocks, and 1 / blocks for many. Further arguments of a call go to
-    the branch.
+    Use `share=0.5` for a few blocks, and 1 / blocks for many. If the branch changes the shape,
+    `shortcut(x)` takes the place of x, such as a strided 1 × 1 unit convolution. Further arguments
+    of a call go to the branch.
     """
 
-    def __init__(self, branch: nn.Module, share: float = recipe.DEFAULT_SHARE) -> None:
+    def __init__(
+        self,
+        branch: nn.Module,
+        share: float = recipe.DEFAULT_SHARE,
+        *,
+        shortcut: nn.Module | None = None,
+    ) -> None:
         super().__init__()
         self.branch, self.share = branch, recipe.checked_share(share)
+        self.shortcut = shortcut
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "shortcut"):  # a pickle from before the keyword
+            self.shortcut = None
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return residual(x, self.branch(x, *args, **kwargs), self.share)
+        skipped = x if self.shortcut is None else self.shortcut(x)
+        return residual(skipped, self.branch(x, *args, **kwargs), self.share)
 
     def extra_repr(self) -> str:
         return f"share={self.share:g}"
@@ -251,16 +288,21 @@ class MLP(nn.Module):
     """A plain network that trains at any depth and batch size, on standardized inputs.
 
     `.hidden` is `depth` pairs of `UnitLinear` and `Normalized`, tailored to that depth, and
-    `.head` a linear layer that starts at zero. Train it with Adam, at a rate of 0.003 to 0.01.
+    `.head` a linear layer that starts at zero. Train it with Adam at a rate of 0.003 to 0.01, or
+    up to a few dozen layers with SGD at 0.03 to 0.1.
 
     Args:
         in_features, out_features: The lengths of the input's and the output's last axis.
         width, depth: The size and the number of the hidden layers.
         f: An elementwise formula, or anything that `ogive.get` makes one of.
         zeta: How much the gradients' variance grows through the stack (`ogive.tailor`).
+        dropout: The share of each hidden layer's outputs that training sets to zero. The others
+            are divided by √(1 − dropout), so the variance stays 1.
         device, dtype: Those of the parameters.
         **params: Values of `f`'s parameters.
     """
+
+    dropout = 0.0  # also for pickles from before the keyword
 
     def __init__(
         self,
@@ -271,12 +313,14 @@ class MLP(nn.Module):
         *,
         f: Function = recipe.DEFAULT_ACTIVATION,
         zeta: float = DEFAULT_ZETA,
+        dropout: float = 0.0,
         device: Device = None,
         dtype: torch.dtype | None = None,
         **params: Any,
     ) -> None:
         super().__init__()
         start = recipe.stack(in_features, out_features, width, depth, f, zeta, params)
+        self.dropout = recipe.checked_dropout(dropout)
         where: dict[str, Any] = {"device": device, "dtype": dtype}
         self.hidden = nn.Sequential()
         layers = [(in_features, start.first_norm)] + [(width, start.other_norm)] * (depth - 1)
@@ -286,7 +330,16 @@ class MLP(nn.Module):
         self.head = ZeroLinear(width, out_features, **where)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.head(stack.run_together(self.hidden, UnitLinear, x))
+        if not (self.dropout and self.training):
+            return self.head(stack.run_together(self.hidden, UnitLinear, x))
+        for index, layer in enumerate(self.hidden):
+            x = layer(x)
+            if index % 2:  # torch's dropout keeps the mean, which is 0 anyway, and adds variance
+                x = nn.functional.dropout(x, self.dropout) * math.sqrt(1 - self.dropout)
+        return self.head(x)
+
+    def extra_repr(self) -> str:
+        return f"dropout={self.dropout:g}" if self.dropout else ""
 
 
 class ZeroLinear(nn.Linear):

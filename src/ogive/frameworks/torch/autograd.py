@@ -193,7 +193,7 @@ class _Direct(torch.autograd.Function):
     backward = staticmethod(_recorded_backward)  # which only compiled autograd calls
 
 
-class _OneLevel(private.OneLevelFunction):  # type: ignore[name-defined]
+class _OneLevel(private.OneLevelFunction):
     @staticmethod
     def forward(ctx: Any, call: tuple[Program, Views], compute: Any, *values: Any) -> Any:
         ctx.save_for_forward(*_save(ctx, call, values))

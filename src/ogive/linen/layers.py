@@ -1,48 +1,40 @@
-"""Layers for Flax Linen, with the arguments of their namesakes in `ogive.flax`.
-
-As is Linen's habit, a normalized layer infers `features` from its input, and parameters are
-created by `init`.
-"""
+"""Layers that apply a formula, and what a model of them needs for training."""
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, field, fields
 from functools import wraps
-from typing import Any
+from typing import Any, TypeVar
 
-from ogive._extras import needs_extra
-
-with needs_extra("flax"):
-    import jax
-    import jax.numpy as jnp
-    from flax import linen as nn
-    from flax.core import FrozenDict, meta
-    from flax.traverse_util import flatten_dict
-    from jax import Array
-    from jax.typing import DTypeLike
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from flax.core import FrozenDict, meta
+from flax.traverse_util import flatten_dict
+from jax import Array
+from jax.typing import DTypeLike
 
 from ogive import _jax_layers as common
 from ogive import get, k_sparse, maxout
-from ogive._jax_layers import gain_normal, gain_orthogonal, gain_uniform
 from ogive.formulas.axes import Axis
 from ogive.layers import build, plain
 from ogive.layers.arguments import Function, Names, integer
 from ogive.layers.storage import raw_unit_scale
 
-__all__ = [
-    "Activation",
-    "BiasReluNorm",
-    "BiasSELUNorm",
-    "Gated",
-    "KSparse",
-    "Maxout",
-    "Normalized",
-    "RReLU",
-    "gain_normal",
-    "gain_orthogonal",
-    "gain_uniform",
-    "scale_prior",
-    "weight_decay_mask",
-]
+Kind = TypeVar("Kind", bound=type[nn.Module])
+
+
+def gathering_params(cls: Kind) -> Kind:
+    """A dataclass takes no `**params`, so gather unknown keywords into the field `params`."""
+    init, known = cls.__init__, {each.name for each in fields(cls)}
+
+    @wraps(init)
+    def gathering_init(self: Any, *args: Any, **keywords: Any) -> None:
+        extra = {name: keywords.pop(name) for name in list(keywords) if name not in known}
+        keywords["params"] = FrozenDict({**keywords.get("params", {}), **extra})
+        init(self, *args, **keywords)
+
+    cls.__init__ = gathering_init  # type: ignore[method-assign]
+    return cls
 
 
 class _FormulaLayer(nn.Module):
@@ -58,17 +50,8 @@ class _FormulaLayer(nn.Module):
     params: Mapping[str, Any] = FrozenDict()
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """A dataclass takes no `**params`, so gather unknown keywords into the field `params`."""
         super().__init_subclass__(**options)
-        init, known = cls.__init__, {each.name for each in fields(cls)}
-
-        @wraps(init)
-        def gathering_init(self: Any, *args: Any, **keywords: Any) -> None:
-            extra = {name: keywords.pop(name) for name in list(keywords) if name not in known}
-            keywords["params"] = FrozenDict({**keywords.get("params", {}), **extra})
-            init(self, *args, **keywords)
-
-        cls.__init__ = gathering_init  # type: ignore[method-assign]
+        gathering_params(cls)
 
     def __post_init__(self) -> None:
         if not isinstance(self.f, str):  # a function may change, and a module would be adopted

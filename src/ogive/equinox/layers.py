@@ -1,20 +1,13 @@
-"""Layers for Equinox, with the arguments of their namesakes in `ogive.torch`.
-
-As is Equinox's habit, a layer takes one sample with its channels on axis 0, `dtype` is that of
-the parameters, and randomness comes from a `key`.
-"""
+"""Layers that apply a formula, and what a model of them needs for training."""
 
 from functools import partial
 from itertools import count
 from typing import Any
 
-from ogive._extras import needs_extra
-
-with needs_extra("equinox"):
-    import equinox as eqx
-    import jax
-    from jax import Array
-    from jax.typing import DTypeLike
+import equinox as eqx
+import jax
+from jax import Array
+from jax.typing import DTypeLike
 
 from ogive import _jax_layers as common
 from ogive import k_sparse, maxout
@@ -23,22 +16,6 @@ from ogive.layers import arguments, build, plain
 from ogive.layers.arguments import Function, Names
 from ogive.layers.prior import scale_centre
 from ogive.layers.spec import Spec
-
-__all__ = [
-    "Activation",
-    "BiasReluNorm",
-    "BiasSELUNorm",
-    "Gated",
-    "KSparse",
-    "Maxout",
-    "Normalized",
-    "RReLU",
-    "gain_normal",
-    "gain_orthogonal",
-    "gain_uniform",
-    "scale_prior",
-    "weight_decay_mask",
-]
 
 # Equinox stores weights as (outputs, inputs, *kernel).
 gain_normal = partial(common.gain_normal, in_axis=1, out_axis=0)
