@@ -83,3 +83,12 @@ def test_the_spiking_network_learns_the_order_of_its_inputs(capsys):
     runpy.run_path(str(ROOT / "examples/spiking_network.py"))["main"]()
     before, after = map(int, re.findall(r"(\d+)%", capsys.readouterr().out))
     assert before < 75 < 95 < after
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_the_private_network_learns_within_its_budget(capsys):
+    runpy.run_path(str(ROOT / "examples/private_training.py"))["main"]()
+    accuracy, epsilon = re.search(r"(\d+)%.* = (\S+)", capsys.readouterr().out).groups()
+    assert int(accuracy) > 70
+    assert float(epsilon) <= 3

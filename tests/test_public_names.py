@@ -22,6 +22,7 @@ LAYERS = "Activation BiasReluNorm BiasSELUNorm Gated KSparse Maxout Normalized R
 NETWORKS = "MLP Residual UnitConv1d UnitConv2d UnitConv3d UnitLinear"
 FOR_JAX = "gain_normal gain_orthogonal gain_uniform weight_decay_mask"
 FOR_TORCH = "explain gain_normal_ gain_orthogonal_ gain_uniform_ parameter_groups probe swap"
+FOR_TORCH += " convert fold"
 PUBLIC = {
     "ogive": f"{CATALOGUE} {TOOLS}",
     "ogive.math": """
@@ -31,8 +32,8 @@ PUBLIC = {
     """,
     "ogive.torch": f"{LAYERS} {NETWORKS} {FOR_TORCH}",
     "ogive.flax": f"{LAYERS} {NETWORKS} {FOR_JAX}",
-    "ogive.linen": f"{LAYERS} {FOR_JAX}",
-    "ogive.equinox": f"{LAYERS} {FOR_JAX}",
+    "ogive.linen": f"{LAYERS} {NETWORKS} {FOR_JAX}",
+    "ogive.equinox": f"{LAYERS} {NETWORKS} {FOR_JAX}",
 }
 
 

@@ -7,6 +7,8 @@ with needs_extra("torch"):
 
 from ogive.torch.activations import Activation, BiasReluNorm, BiasSELUNorm, Gated, Normalized
 from ogive.torch.backend.report import explain
+from ogive.torch.conversion import convert
+from ogive.torch.folding import fold
 from ogive.torch.initializers import gain_normal_, gain_orthogonal_, gain_uniform_
 from ogive.torch.networks import MLP, Residual, UnitConv1d, UnitConv2d, UnitConv3d, UnitLinear
 from ogive.torch.plain import KSparse, Maxout, RReLU
@@ -29,7 +31,9 @@ __all__ = [
     "UnitConv2d",
     "UnitConv3d",
     "UnitLinear",
+    "convert",
     "explain",
+    "fold",
     "gain_normal_",
     "gain_orthogonal_",
     "gain_uniform_",

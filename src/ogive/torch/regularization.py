@@ -10,6 +10,7 @@ from ogive.frameworks.torch import private
 from ogive.layers.prior import scale_centre, scale_penalty
 from ogive.torch.activations import Normalized
 from ogive.torch.base import FormulaLayer
+from ogive.torch.fixed import FixedNorm
 
 
 def scale_prior(
@@ -45,7 +46,7 @@ def _scales(model: nn.Module) -> Iterator[tuple[Tensor | None, float]]:
     for module in model.modules():
         if isinstance(module, Normalized):
             yield module.scale, scale_centre(module.spec)
-        elif isinstance(module, private.BatchNorm | nn.LayerNorm | nn.GroupNorm):
+        elif isinstance(module, private.BatchNorm | FixedNorm | nn.LayerNorm | nn.GroupNorm):
             yield module.weight, 1.0
 
 
