@@ -14,17 +14,20 @@ from pathlib import Path
 import platformdirs
 
 from benchmarks.training import data
-from benchmarks.training.cases import CASES
+from benchmarks.training.cases import CASES, TABLES
+from benchmarks.training.converted import CONVERTED, cost_of_a_high_rate
 from benchmarks.training.run import Store, use_one_thread
-from benchmarks.training.search import Outcome, search
+from benchmarks.training.search import Case, Outcome, search
 from benchmarks.training.sweeps import SWEEPS
+
+GROUPS = {"tables": TABLES, **CONVERTED}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.training", description=__doc__)
-    names = [*CASES, *SWEEPS]
+    names = [*CASES, *SWEEPS, "tables"]  # the others need more packages
     results = platformdirs.user_cache_path("ogive-training")
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--only", nargs="+", choices=[*names, *CONVERTED], default=names)
     parser.add_argument("--data", type=Path, default=data.DEBIAN_FOLDER, help="the data's folder")
     parser.add_argument(
         "--results",
@@ -43,21 +46,44 @@ def main() -> None:
 
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(options.workers, spawn, use_one_thread) as pool:
-        cases = [name for name in options.only if name in CASES]
+        cases = [CASES[name] for name in options.only if name in CASES]
         tables = [_comparison(pool, store, cases)] if cases else []
         tables += [_sweep(pool, store, name) for name in options.only if name in SWEEPS]
+        tables += [_side_by_side(pool, store, GROUPS[n]) for n in options.only if n in GROUPS]
+        if "convert-32" in options.only:
+            tables.append(_high_rates(pool, store, CONVERTED["convert-32"]))
     print("", *tables, sep="\n\n")
 
 
-def _comparison(pool: Executor, store: Store, names: list[str]) -> str:
+def _comparison(pool: Executor, store: Store, cases: list[Case]) -> str:
     pending = [
         (case.title, method, pool.submit(search, store, case, method))
-        for case in (CASES[name] for name in names)
+        for case in cases
         for method in case.starts
     ]
     header = ["network", "method", "best start", "rate", "test accuracy, %", "test loss"]
     rows = [[title, method, *_cells(future.result())] for title, method, future in pending]
     return _table(header, rows)
+
+
+def _side_by_side(pool: Executor, store: Store, cases: list[Case]) -> str:
+    """Test accuracy, with a column for each method."""
+    pending = [[pool.submit(search, store, case, m) for m in case.starts] for case in cases]
+    rows = [
+        [case.title, *(_cells(future.result())[2] for future in futures)]
+        for case, futures in zip(cases, pending, strict=True)
+    ]
+    return _table(["test accuracy, %", *cases[0].starts], rows)
+
+
+def _high_rates(pool: Executor, store: Store, cases: list[Case]) -> str:
+    methods = "BatchNorm", "ogive"
+    pending = [[pool.submit(cost_of_a_high_rate, store, c, m) for m in methods] for c in cases]
+    rows = [
+        [case.title, *(f"{future.result():.1f}" for future in futures)]
+        for case, futures in zip(cases, pending, strict=True)
+    ]
+    return _table(["points lost at three times the best rate", *methods], rows)
 
 
 def _cells(outcome: Outcome) -> list[str]:

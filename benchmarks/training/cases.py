@@ -27,6 +27,21 @@ def mlp(depth: int, width: int, batch: int, steps: int, starts: dict[str, list[S
     return Case(f"MLP, {depth} × {width}", "mlp", sizes, batch, steps, starts)
 
 
+def table(depth: int, width: int, optimizer: str, dropout: float) -> Case:
+    start = Start({}, 1e-1 if optimizer == "SGD" else 3e-2)
+    title = f"table, {depth} × {width}, {optimizer}, dropout {dropout:g}"
+    sizes = {"depth": depth, "width": width, "dropout": dropout}
+    starts = {"LayerNorm": [start], "ogive": [start]}
+    return Case(title, "table", sizes, 64, 500, starts, "table", optimizer)
+
+
+TABLES = [
+    table(depth, width, optimizer, dropout)
+    for depth, width in ((3, 96), (6, 128))
+    for optimizer in ("SGD", "AdamW")
+    for dropout in (0.0, 0.1)
+]
+
 # Gaussian weights and ReLU are left out: in a plain stack they lose to these.
 DEEP = {
     "BatchNorm": [rival("selu", "orthogonal", 1e-4), rival("selu", "long rows", 3e-3)],

@@ -1,4 +1,4 @@
-"""Fashion-MNIST from a folder of IDX files, standardized and split."""
+"""Fashion-MNIST from a folder of IDX files, and data that is generated, standardized and split."""
 
 import functools
 import gzip
@@ -38,6 +38,55 @@ def load(folder: Path) -> Data:
         Split(images[cut:], labels[cut:]),
         Split(test_images, test_labels),
     )
+
+
+def named(name: str, folder: Path) -> Data:
+    """A data set by the name that a run gives it."""
+    if name == "Fashion-MNIST, fewer to test":  # for a network that is slow to evaluate
+        train, validation, test = load(folder)
+        return Data(train, _part(validation, 0, 1000), _part(test, 0, 2000))
+    return load(folder) if name == "Fashion-MNIST" else GENERATED[name]()
+
+
+@functools.cache
+def signals() -> Data:
+    """MNIST-1D (Greydanus and Kobak 2024), as images that are one row high."""
+    from mnist1d.data import get_dataset_args, make_dataset
+
+    settings = get_dataset_args()
+    settings.num_samples, settings.train_split = 20_000, 1.0
+    made = make_dataset(settings)
+    rows = torch.tensor(made["x"]).float()
+    return _cut(Split(rows[:, None, None], torch.tensor(made["y"]).long()), 13_000, 16_000)
+
+
+@functools.cache
+def table() -> Data:
+    """12 log-normal and 4 binary columns, and 3 one-hot ones with rare values, all standardized.
+
+    The four classes are those that a random network of the hidden causes prefers.
+    """
+    random, count = np.random.default_rng(0), 20_000
+    causes, flags = random.normal(size=(count, 12)), random.random((count, 4)) < 0.1
+    shares = [1 / np.arange(1, size + 1) ** 1.5 for size in (4, 8, 16)]
+    kinds = [np.eye(len(p))[random.choice(len(p), count, p=p / p.sum())] for p in shares]
+    hidden = np.hstack([causes, flags, *kinds])
+    scores = np.tanh(hidden @ random.normal(0, 0.4, (hidden.shape[1], 16)))
+    scores = (scores - scores.mean(0)) @ random.normal(size=(16, 4))
+    columns = np.hstack([np.exp(causes), flags, *kinds])
+    rows = torch.tensor((columns - columns.mean(0)) / columns.std(0)).float()
+    return _cut(Split(rows, torch.tensor(scores.argmax(1))), 10_000, 14_000)
+
+
+GENERATED = {"MNIST-1D": signals, "table": table}
+
+
+def _cut(whole: Split, first: int, second: int) -> Data:
+    return Data(_part(whole, 0, first), _part(whole, first, second), _part(whole, second, None))
+
+
+def _part(split: Split, start: int, stop: int | None) -> Split:
+    return Split(split.images[start:stop], split.labels[start:stop])
 
 
 def read(folder: Path) -> tuple[Split, Split]:

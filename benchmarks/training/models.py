@@ -9,7 +9,8 @@ from torch import nn
 from ogive.torch import MLP, Normalized, Residual, UnitConv2d
 
 PIXELS, CLASSES = 28 * 28, 10
-ACTIVATIONS = {"relu": nn.ReLU, "selu": nn.SELU}
+COLUMNS, TABLE_CLASSES = 44, 4
+ACTIVATIONS = {"relu": nn.ReLU, "selu": nn.SELU, "silu": nn.SiLU}
 NORMS = {
     "BatchNorm": {"mlp": nn.BatchNorm1d, "resnet": nn.BatchNorm2d},
     "LayerNorm": {"mlp": nn.LayerNorm},
@@ -43,6 +44,17 @@ def recipe_mlp(
         if not long_rows:
             linear.weight.data /= linear.init_norm
     return model
+
+
+def table_mlp(method: str, *, depth: int, width: int, dropout: float, f: str = "silu") -> nn.Module:
+    """A shallow stack, for the generated table. The rival has torch's own start."""
+    if method == "ogive":
+        return MLP(COLUMNS, TABLE_CLASSES, width, depth, dropout=dropout)
+    layers: list[nn.Module] = []
+    for inputs in [COLUMNS] + [width] * (depth - 1):
+        layers += [nn.Linear(inputs, width), nn.LayerNorm(width), ACTIVATIONS[f]()]
+        layers.append(nn.Dropout(dropout))
+    return nn.Sequential(*layers, nn.Linear(width, TABLE_CLASSES))
 
 
 def resnet(method: str, **options: Any) -> nn.Module:
@@ -139,4 +151,4 @@ class Skip(nn.Module):
         return x + self.branch(x)
 
 
-ARCHITECTURES = {"mlp": mlp, "resnet": resnet}
+ARCHITECTURES = {"mlp": mlp, "resnet": resnet, "table": table_mlp}

@@ -1,6 +1,7 @@
 """One training run, and the store that lets an interrupted benchmark resume."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import math
@@ -13,10 +14,18 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.training import data
+from benchmarks.training import data, zoo
 from benchmarks.training.models import ARCHITECTURES
 
 WARM_UP_SHARE = 0.1
+CALIBRATION_BATCH = 64
+EPSILON, DELTA = 3.0, 1e-5
+OPTIMIZERS = {
+    "Adam": functools.partial(torch.optim.Adam, fused=True),
+    "AdamW": functools.partial(torch.optim.AdamW, fused=True),
+    "SGD": functools.partial(torch.optim.SGD, momentum=0.9, fused=True),
+    "private Adam": torch.optim.Adam,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +39,8 @@ class Run:
     steps: int
     rate: float
     seed: int
+    data: str = "Fashion-MNIST"
+    optimizer: str = "Adam"
 
 
 class Result(NamedTuple):
@@ -59,7 +70,7 @@ class Store:
         key = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
         path = self.results_folder / f"{key}.json"
         if not path.exists():
-            result = train(run, data.load(self.data_folder))
+            result = train(run, data.named(run.data, self.data_folder))
             print(*settings.values(), f"-> {result.validation_accuracy:.1f}%", flush=True)
             path.parent.mkdir(parents=True, exist_ok=True)
             draft = path.with_suffix(".draft")
@@ -74,19 +85,53 @@ def use_one_thread() -> None:
 
 
 def train(run: Run, splits: data.Data) -> Result:
-    """Adam with a linear warm-up and a cosine decay. A run that diverges stops there."""
+    """With a linear warm-up and a cosine decay. A run that diverges stops there."""
     started = time.process_time()
     torch.manual_seed(run.seed)
-    model = ARCHITECTURES[run.architecture](run.method, **run.options)
-    optimizer = torch.optim.Adam(model.parameters(), run.rate, fused=True)
+    model, batches = _model(run, splits.train), _batches(splits.train, run)
+    optimizer = OPTIMIZERS[run.optimizer](model.parameters(), run.rate)
+    if run.optimizer == "private Adam":
+        model, optimizer, batches = _private(model, optimizer, splits.train, run)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _pace(step / run.steps))
-    for images, labels in _batches(splits.train, run):
+    for images, labels in batches:
         if not train_step(model, optimizer, images, labels).isfinite():
             break
         schedule.step()
     validation_accuracy, _ = _evaluate(model, splits.validation)
     test_scores = _evaluate(model, splits.test)
     return Result(validation_accuracy, *test_scores, time.process_time() - started)
+
+
+def _model(run: Run, split: data.Split) -> nn.Module:
+    if run.architecture != "zoo":
+        return ARCHITECTURES[run.architecture](run.method, **run.options)
+    batch = split.images[torch.randint(len(split.images), (CALIBRATION_BATCH,))]
+    if run.optimizer == "private Adam":  # blurred noise, since statistics of the data would leak
+        batch = functional.interpolate(torch.randn(len(batch), 1, 7, 7), 28, mode="bicubic")
+    return zoo.build(run.method, batch, **run.options)
+
+
+def _private(
+    model: nn.Module, optimizer: torch.optim.Optimizer, split: data.Split, run: Run
+) -> tuple[nn.Module, torch.optim.Optimizer, Iterator[data.Split]]:
+    """Clipped gradients of each sample, Poisson sampling, and the noise that spends `EPSILON`."""
+    from opacus import GradSampleModule
+    from opacus.accountants.utils import get_noise_multiplier
+    from opacus.optimizers import DPOptimizer
+
+    share = run.batch / len(split.labels)
+    noise = get_noise_multiplier(
+        target_epsilon=EPSILON, target_delta=DELTA, sample_rate=share, steps=run.steps
+    )
+    generator = torch.Generator().manual_seed(run.seed)
+    draws = (torch.rand(len(split.labels), generator=generator) < share for _ in range(run.steps))
+    return (
+        GradSampleModule(model),
+        DPOptimizer(
+            optimizer, noise_multiplier=noise, max_grad_norm=1.0, expected_batch_size=run.batch
+        ),
+        (data.Split(split.images[rows], split.labels[rows]) for rows in draws),
+    )
 
 
 def train_step(

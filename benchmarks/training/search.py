@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.training.run import Result, Run, Store
 
-RATES = (1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1)
+RATES = (1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1, 1.0)
 SEEDS = (0, 1, 2)
 NOT_LEARNING = 15.0  # percent; differences below it are noise, and must not stop a climb
 
@@ -25,10 +25,14 @@ class Case:
     batch: int
     steps: int
     starts: dict[str, list[Start]]  # for each method, those that it may choose from
+    data: str = "Fashion-MNIST"
+    optimizer: str = "Adam"
 
     def run(self, method: str, start: Start, seed: int = 0) -> Run:
-        options = self.sizes | start.options
-        return Run(self.architecture, method, options, self.batch, self.steps, start.rate, seed)
+        options, how = self.sizes | start.options, (self.data, self.optimizer)
+        return Run(
+            self.architecture, method, options, self.batch, self.steps, start.rate, seed, *how
+        )
 
 
 class Outcome(NamedTuple):
