@@ -108,6 +108,17 @@ def test_inference_follows_every_change_of_a_parameter():
             assert not torch.equal(model(x), before)
 
 
+def test_a_large_layer_in_inference_follows_its_weights():
+    layer, x = UnitLinear(300, 260, bias=True, init_norm=50), torch.randn(2, 3, 300)
+    with torch.no_grad():
+        for _ in range(2):
+            layer.weight.data[3] += 1
+            layer.bias.normal_()
+            assert_close(layer(x), plain_linear(layer, x))
+        layer.weight[5] = 0
+        assert layer(x)[..., 5].eq(layer.bias[5]).all()
+
+
 def test_a_weight_changed_before_the_backward_pass_is_refused():
     model = mlp("tanh")
     total = model(torch.randn(3, 5).double()).sum()

@@ -152,7 +152,8 @@ class UnitLinear(_UnitWeights):
             y = recomputing.without_keeping(x, chain.run, _alone(self.centre), width, weights)
             if y is not None:
                 return y if bias is None else y + bias
-        return super()._compute(x, arrays)
+        y = None if self.centre else shortcuts.product_in_inference(x, arrays["weight"], bias)
+        return super()._compute(x, arrays) if y is None else y
 
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return nn.functional.linear(x, weight, bias)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -34,6 +35,20 @@ def unit_weights(weight: Tensor, centre: bool) -> Tensor | None:
     program, views = _for_unit_weights(weight.shape, centre)
     results = apply_directly(program, (weight,), views)
     return results[0] if results else None
+
+
+def product_in_inference(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """A unit linear layer on a few samples, or None. It divides the output by the weights' norms,
+    and so makes no unit weights."""
+    if is_dynamo_compiling() or torch.is_grad_enabled() or not is_eager():
+        return None
+    if type(x) is not Tensor or type(weight) not in PLAIN or x.is_nested:
+        return None
+    is_wide = x.dtype.itemsize >= 4 and not torch.is_autocast_enabled(x.device.type)
+    if not (is_wide and 0 < 4 * x.numel() <= weight.numel()):  # half precision could overflow
+        return None
+    y = torch.nn.functional.linear(x, weight).mul_(rows.inverse_norm(weight)[:, 0])
+    return y if bias is None else y + bias
 
 
 @recent
