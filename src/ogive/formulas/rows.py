@@ -12,17 +12,10 @@ from ogive.graph.node import select
 from ogive.graph.program import Program, Shape
 
 
-def _inverse_norm(w: Real) -> Real:
-    square = ops.row_sum(w * w)
-    return select(square == 0, 0, 1 / square**0.5)
-
-
-inverse_norm = activation(_inverse_norm)
-
-
 @activation
 def _unit_norm(w: Real) -> Real:
-    return w * _inverse_norm(w)
+    square = ops.row_sum(w * w)
+    return w * select(square == 0, 0, 1 / square**0.5)
 
 
 @activation

@@ -47,7 +47,8 @@ def product_in_inference(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
     is_wide = x.dtype.itemsize >= 4 and not torch.is_autocast_enabled(x.device.type)
     if not (is_wide and 0 < 4 * x.numel() <= weight.numel()):  # half precision could overflow
         return None
-    y = torch.nn.functional.linear(x, weight).mul_(rows.inverse_norm(weight)[:, 0])
+    norms = torch.linalg.vector_norm(weight, dim=1)
+    y = torch.nn.functional.linear(x, weight).div_(norms.masked_fill_(norms == 0, torch.inf))
     return y if bias is None else y + bias
 
 
