@@ -15,7 +15,7 @@ def compiled(function, **options):
 
 
 def weights(tensor):
-    return torch.arange(tensor.numel()).cos().view(tensor.shape)
+    return torch.arange(tensor.numel(), device=tensor.device).cos().view(tensor.shape)
 
 
 def observe(function, owner, args, order=1, afterwards=None):

@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 
@@ -9,3 +11,4 @@ def small_tensors_count_as_large(monkeypatch):
     monkeypatch.setattr(regions, "LARGE", 1)
     torch.compiler.reset()
     torch.manual_seed(0)
+    warnings.filterwarnings("error", "ogive could not read")

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ogive as og
 from ogive.torch import explain
+from ogive.torch.backend import regions
 from ogive.torch.backend.compiler import compile_graph
 from tests.backend.comparing import assert_as_eager, compiled
 
@@ -37,6 +38,12 @@ def test_a_mode_is_refused():
         compiled(lambda x: x.sin(), mode="max-autotune")(torch.ones(2))
 
 
+def test_a_graph_that_cannot_be_read_still_runs(monkeypatch):
+    monkeypatch.setattr(regions, "Partition", None)
+    with pytest.warns(RuntimeWarning, match="could not read a graph"):
+        assert_as_eager(block(), leaf(6, 8))
+
+
 def test_a_cast_to_half_precision_rounds():
     def error(x):
         return ((x.sin().bfloat16().float() - x.sin()) * 256).tanh()
@@ -58,6 +65,7 @@ def test_autocast_and_half_precision(dtype):
 
 
 @pytest.mark.parametrize("masking", ["none", "causal", "booleans", "numbers"])
+@pytest.mark.kernels
 def test_attention_with_dropout(masking):
     allowed = torch.rand(5, 6) < 0.7
     allowed[0] = False
@@ -73,6 +81,34 @@ def test_attention_with_dropout(masking):
     args = leaf(2, 3, 5, 4), leaf(2, 3, 6, 4), leaf(2, 3, 6, 4)
     assert_as_eager(attend, *args, order=2)
     assert explain(attend, *args).fused["dropout"] == 1
+
+
+def test_a_tensor_that_lends_its_dtype_need_not_broadcast():
+    def function(x, other):
+        held = (x * 2).detach_()
+        return (x.sin().type_as(other) * held).to(other).exp()
+
+    assert_as_eager(function, leaf(4, 1), torch.randn(3, 5))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("compiled_autograd", [False, True])
+def test_a_whole_step_may_be_compiled(compiled_autograd):
+    def step(model, optimizer):
+        model(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    x, first = torch.randn(6, 8), nn.Sequential(nn.BatchNorm1d(8), block())
+    second = copy.deepcopy(first)
+    with torch._dynamo.config.patch(compiled_autograd=compiled_autograd):
+        for model, run in (first, step), (second, compiled(step)):
+            torch.manual_seed(0)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+            for _ in range(3):
+                run(model, optimizer)
+    assert_close(second.state_dict(), first.state_dict())
 
 
 def test_a_nan_that_is_masked_later_reaches_no_gradient():
@@ -246,6 +282,7 @@ def test_a_graph_may_be_walked_twice():
     assert_close(first, torch.autograd.grad(model(x).sum(), model[-1].weight))
 
 
+@pytest.mark.kernels
 def test_the_report_tells_what_happened_and_changes_nothing():
     model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU(True), *block(), nn.ReLU())
     before, x, state = copy.deepcopy(model.state_dict()), torch.randn(64, 8), torch.get_rng_state()

@@ -3,6 +3,8 @@ import torch
 
 from ogive.torch.backend import masks
 
+pytestmark = pytest.mark.kernels
+
 
 @pytest.mark.parametrize("spent", [0, 1, 2, 623, 624, 625])
 @pytest.mark.parametrize("keep", [0.1, 0.5, 0.9])

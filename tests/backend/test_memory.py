@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from ogive.torch import explain
 from tests.backend.comparing import compiled
 
+pytestmark = pytest.mark.kernels
 ROWS, WIDTH = 256, 64
 
 

@@ -11,6 +11,7 @@ from ogive.torch import swapping
 from ogive.torch.backend import regions
 from ogive.torch.backend.report import kept_bytes
 
+pytestmark = pytest.mark.kernels
 BUILT_INS = [
     *(nn.CELU(0.7), nn.ELU(0.5), nn.GELU(), nn.GELU("tanh"), nn.GLU(-1), nn.LogSigmoid()),
     *(nn.Mish(), nn.PReLU(), nn.PReLU(3, init=0.1), nn.SELU(), nn.SiLU(), nn.Softplus(2)),

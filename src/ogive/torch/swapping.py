@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ogive import prelu
 from ogive.formulas import Formula
+from ogive.frameworks.torch.kernels import has_kernels
 from ogive.frameworks.torch.private import is_eager
 from ogive.torch.activations import Activation, Gated
 from ogive.torch.base import is_fx_leaf, record_fx_leaf
@@ -129,7 +130,8 @@ def _is_for_kernels(x: Any) -> bool:
     """A compiler or an exporter gets the original code, which it can fuse with its neighbours."""
     if torch.compiler.is_compiling() or type(x) not in _DENSE or not is_eager():
         return False
-    return x.dtype in _FLOATS and x.layout is torch.strided and not x.is_nested
+    is_dense = x.dtype in _FLOATS and x.layout is torch.strided and not x.is_nested
+    return is_dense and has_kernels(x.device)
 
 
 class Swaps(dict[str, str]):

@@ -58,57 +58,41 @@ class Fused:
 
     def __init__(self, region: Region, steps: dict[fx.Node, Step], effects: Effects) -> None:
         members, root = region.members, region.root
-        inputs = (each for node in members for each in node.all_input_nodes)
-        self.arguments = [each for each in dict.fromkeys(inputs) if each not in members]
+        sources = (each for node in members for each in node.all_input_nodes)
+        self.arguments = [each for each in dict.fromkeys(sources) if each not in members]
         self._eager = _subgraph(members, self.arguments)
-        operands = [o for node in members for o in steps[node].operands if o.node not in members]
-        operands = list(dict.fromkeys(operands))
-        self._noises: list[_Noise] = []
-        self._updates: list[_Update] = []
-        graphs = self._join(members, steps, operands)
-
-        rows = next((steps[node] for node in members if steps[node].axes), None)
-        full, is_statistic = sizes(region.frame), region.frame is not root
-        self._axes = rows.axes if rows else ()
-        self._view = SAME
-        if rows and rows.groups:
-            channels: Any = full[1]
-            self._view = View((channels,), (rows.groups, channels // rows.groups), len(full) - 2)
-        elif len(self._axes) == 1 and not (is_statistic or self._updates):
-            self._view, self._axes = View(depth=-1 - self._axes[0]), ()
-        results = [
-            graphs[Operand(node)]
-            for node in members[:-1]
-            if sizes(node) == full and example(node).is_floating_point()
-        ]
-        count = 1 + len(operands) + len(self._noises)
-        self._plan = Plan.of(count, [*results, graphs[Operand(root)]], self._axes, is_statistic)
-
-        moving, saved = {root}, set()
-        for node in reversed(members):
-            step = steps[node]
-            if node in moving:
-                moving |= {step.operands[i].node for i in step.differentiable}
-                saved |= {step.operands[i].node for i in step.saved}
-            if not effects.is_new(node) and node in saved:  # a cast that changes nothing
-                saved.add(step.operands[0].node)
-        self._inputs = [self._input(each, moving, saved, root, effects) for each in operands]
-        self._outside = {i for i, each in enumerate(self._inputs, 1) if each.is_outside}
         self._traced = [
             (place, (example(each).dtype, examples.ranking_of(each)))
             for place, each in enumerate(self.arguments)
             if isinstance(example(each), Tensor)
         ]
-        result = example(root)
-        self._dtype, self._device, self._order = result.dtype, result.device, examples.order(root)
-        self._squeezed = self._axes if result.ndim < len(full) else ()
-        if is_statistic and self._squeezed:
-            kept = [axis for axis in range(len(full)) if axis - len(full) not in self._axes]
-            rest = [axis for axis in range(len(full)) if axis not in kept]
-            self._order = (*(kept[axis] for axis in self._order or ()), *rest)
-        self.has_recipe = not is_statistic and not any(
+        read = (each for node in members for each in steps[node].operands)
+        operands = [each for each in dict.fromkeys(read) if each.node not in members]
+        self._noises: list[_Noise] = []
+        self._updates: list[_Update] = []
+        graphs = self._join(members, steps, operands)
+
+        full, is_statistic = sizes(region.frame), region.frame is not root
+        rows = next((steps[node] for node in members if steps[node].axes), None)
+        self._view, self._axes = _rows(rows, full, needs_sums=is_statistic or bool(self._updates))
+        whole = [n for n in members[:-1] if sizes(n) == full and example(n).is_floating_point()]
+        results = [graphs[Operand(node)] for node in (*whole, root)]
+        count = 1 + len(operands) + len(self._noises)
+        self._plan = Plan.of(count, results, self._axes, is_statistic)
+
+        moving, saved = _as_autograd_sees(members, steps, effects)
+        self._inputs = [self._input(each, moving, saved, root, effects) for each in operands]
+        self._outside = {i for i, each in enumerate(self._inputs, 1) if each.is_outside}
+        self._has_recipe = not is_statistic and not any(
             effects.is_changed_after(each, root) for each in (root, *(o.node for o in operands))
         )
+
+        result = example(root)
+        self._dtype, self._device = result.dtype, result.device
+        self._squeezed = self._axes if result.ndim < len(full) else ()
+        shown = [axis for axis in range(len(full)) if axis - len(full) not in self._squeezed]
+        hidden = (axis + len(full) for axis in self._squeezed)
+        self._order = (*(shown[axis] for axis in examples.order(root) or ()), *hidden)
         self._patterns = functools.lru_cache(maxsize=64)(self._pattern)
 
     def _join(self, members: Sequence[fx.Node], steps: Any, operands: Sequence[Operand]) -> Any:
@@ -143,7 +127,7 @@ class Fused:
         is_outside = effects.is_outside(node)
         is_unsafe = is_outside or effects.is_changed_after(node, root)
         is_wasteful = examples.share_of_storage(node) < _LEAST_SHARE
-        needs_copy = node not in saved and (is_unsafe or is_wasteful)
+        needs_copy = value.is_floating_point() and node not in saved and (is_unsafe or is_wasteful)
         return _Input(place, value.dtype, tuple(views), node not in moving, is_outside, needs_copy)
 
     def __call__(self, tape: Tape | None, *arguments: Any) -> Tensor:
@@ -171,11 +155,7 @@ class Fused:
         wanted = tuple(isinstance(value, Tensor) and value.requires_grad for value in values)
         if True in wanted and torch.is_grad_enabled():
             for i, each in enumerate(self._inputs, 1):
-                if (
-                    each.needs_copy
-                    and each.dtype is not torch.bool
-                    and i in self._plan.kept(wanted)
-                ):
+                if each.needs_copy and i in self._plan.kept(wanted):
                     values[i] = values[i].clone()
             found: list[Sums | None] = []
             (result,), (sums,) = Recorded.apply(self._plan, found, *values), found
@@ -184,7 +164,7 @@ class Fused:
 
         for update in self._updates:
             _update(update, arguments, sums, full)
-        if tape and self.has_recipe:
+        if tape and self._has_recipe:
             nodes, tensors = sums or ((), ())
             again = functools.partial(_again, self._plan, nodes)
             tape.offer(result, again, [*values, *tensors], self._outside, start)
@@ -203,16 +183,42 @@ class Fused:
         """The result's layout as the program sees it, and the shape that the model sees."""
         seen = geometry.broadcast(shapes)
         as_given = outward(geometry.dense("", seen, range(len(seen))), self._view, _moveaxis)
-        layout = geometry.dense("", as_given.shape, self._order or ())
+        layout = geometry.dense("", as_given.shape, self._order)
         (layout,) = inward([layout], (self._view,), _moveaxis)
         if self._plan.is_statistic:
             shape = tuple(1 if a in self._axes else n for a, n in enumerate(seen, -len(seen)))
-            layout = geometry.dense("", shape, self._order or ())
+            layout = geometry.dense("", shape, self._order)
         return Dropped(self._dtype, layout.shape, layout.strides, self._device), as_given.shape
 
 
 _moveaxis = geometry.Layout.moveaxis
 _ranking = functools.lru_cache(maxsize=1024)(examples.ranking)
+
+
+def _rows(step: Step | None, full: Any, *, needs_sums: bool) -> tuple[View, Shape]:
+    """How the program sees the arrays, and the axes that it sums in passes of their own."""
+    if step is None:
+        return SAME, ()
+    if step.groups:
+        return View((full[1],), (step.groups, full[1] // step.groups), len(full) - 2), step.axes
+    if len(step.axes) == 1 and not needs_sums:  # which a kernel for rows takes in one go
+        return View(depth=-1 - step.axes[0]), ()
+    return SAME, step.axes
+
+
+def _as_autograd_sees(
+    members: Sequence[fx.Node], steps: dict[fx.Node, Step], effects: Effects
+) -> tuple[set[fx.Node], set[fx.Node]]:
+    """The nodes that a gradient reaches in eager mode, and those whose values are kept there."""
+    moving, saved = {members[-1]}, set()
+    for node in reversed(members):
+        step = steps[node]
+        if node in moving:
+            moving |= {step.operands[i].node for i in step.differentiable}
+            saved |= {step.operands[i].node for i in step.saved}
+        if node in saved and not effects.is_new(node):  # a cast that changes nothing
+            saved.add(step.operands[0].node)
+    return moving, saved
 
 
 def _plain_test(node: Node) -> Node:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from ogive.frameworks.torch import autograd, kernels
@@ -35,9 +35,28 @@ def compile_graph(
         raise TypeError(f"ogive's backend takes no {' or '.join(settings)}. Leave that out.")
     if any(name_of(node).endswith(private.TRANSFORMS) for node in module.graph.nodes):
         return _runner(module, report.Summary(left={"the graph: it uses torch.func": 1}), None)
+    try:
+        return _rewritten(module)
+    except Exception as error:  # a model that runs in eager mode must run here too
+        cause = f"{type(error).__name__}: {error}"
+        warnings.warn(
+            f"ogive could not read a graph ({cause}), so torch runs it. Please report this.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        summary = report.Summary(left={f"the graph: {cause}": 1})
+        return _runner(fx.GraphModule(module, _restored(module)), summary, None)
+
+
+def _restored(module: fx.GraphModule) -> fx.Graph:
     graph = fx.Graph()  # Dynamo goes on using its own
     graph.output(graph.graph_copy(module.graph, {}))
     nested.restore(graph, module, compile_graph)
+    return graph
+
+
+def _rewritten(module: fx.GraphModule) -> Callable[..., Any]:
+    graph = _restored(module)
     hidden.write_out(graph)
     effects.name_results_of_changes(graph)
     found = Effects(graph)
@@ -50,11 +69,8 @@ def compile_graph(
     inside = {node for region in partition.regions for node in region.members[:-1]}
     is_training = any(getattr(example(node), "requires_grad", False) for node in steps)
     for node in graph.nodes if is_training else ():
-        if (
-            node not in calls
-            and node not in inside
-            and _is_repeatable(node, steps.get(node), found)
-        ):
+        is_left = node not in calls and node not in inside
+        if is_left and _is_repeatable(node, steps.get(node), found):
             calls[node] = Repeatable(node, found)
     needs_tape = is_training and any(examples.entries(node) >= regions.LARGE for node in calls)
     summary = report.summarize(partition)
@@ -62,12 +78,8 @@ def compile_graph(
     with graph.inserting_before(next(iter(graph.nodes))):
         tape = graph.placeholder("tape")
     for node, call in calls.items():
-        node.op, node.target, node.args, node.kwargs = (
-            "call_function",
-            call,
-            (tape, *call.arguments),
-            {},
-        )
+        node.op, node.target = "call_function", call
+        node.args, node.kwargs = (tape, *call.arguments), {}
         del call.arguments
     for node in reversed(graph.nodes):
         if node in inside:
@@ -109,9 +121,6 @@ def _is_repeatable(node: fx.Node, step: Step | None, found: Effects) -> bool:
         and examples.entries(node) >= regions.LARGE
         and found.is_new(node)
         and not effects.is_in_place(node)
-        and not any(
-            isinstance(example(each), tuple | list) and not isinstance(example(each), torch.Size)
-            for each in values
-        )
+        and not any(type(example(each)) in (tuple, list) for each in values)
         and not any(found.is_changed_after(each, node) for each in values)
     )

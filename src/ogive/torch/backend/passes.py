@@ -249,7 +249,10 @@ def _as_in_slopes(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
 def _launch(program: Program, values: Sequence[Any]) -> Sequence[Tensor]:
     if ready := kernels.prepare(program, values):
         return ready[0].run(ready[1], False)
-    return _dispatch(program, values)
+    results, pattern = _dispatch(program, values), values[0]
+    if program.shaped_as == (FULL,) and results[0].shape == pattern.shape:  # in the model's layout
+        return [results[0].new_empty_strided(pattern.shape, pattern.strides).copy_(results[0])]
+    return results
 
 
 def _dispatch(program: Program, values: Sequence[Any]) -> Sequence[Tensor]:

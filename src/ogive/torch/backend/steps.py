@@ -15,7 +15,7 @@ from ogive.graph import ops, rows
 from ogive.graph.calls import inline_calls
 from ogive.graph.node import Node, make, number, var
 from ogive.graph.program import FULL, ProgramFamily
-from ogive.graph.walk import Definition, ordered, size, substitute
+from ogive.graph.walk import Definition, ordered, rewrite, size, substitute
 from ogive.spellings import aten
 from ogive.torch.backend import effects, nested
 from ogive.torch.backend.examples import constant, example, is_dense, name_of, ranking_of, sizes
@@ -90,6 +90,8 @@ def step_for(node: fx.Node) -> Step | None:
         return None
     if step is None or (node.target is functional.batch_norm and not _has_usual_layout(node)):
         return None
+    if step.axes and len(sizes(step.operands[0].node)) < -step.axes[0]:
+        return None
     found = {each.op for each in ordered(inline_calls([step.value]))}
     # In half precision a test or a jump would see other numbers than torch's, which are rounded.
     is_abrupt = result.dtype == torch.bool or found & _JUMPS
@@ -124,12 +126,16 @@ def _probed(node: fx.Node, args: Any, kwargs: Any) -> Step | None:
     found = probe(function, tuple(tiny), Arguments(args, kwargs, places))
     if not found or (found.ranking != ranking_of(node) and not _has_repeats(tiny)):
         return None
-    operands = tuple(map(Operand, places))
-    if effects.plain_name(node) == "tanh":
-        found = found._replace(value=make("call", var(0), payload=_TANH))
-    return Step(
-        found.value, operands, found.differentiable, found.saved, found.saves_result, found.axes
+    name = effects.plain_name(node)
+    if name in ("to", "type_as"):  # another tensor only lends its dtype, and need not broadcast
+        places = places[:1]
+    held = (i for i, each in enumerate(tiny) if each.dtype != torch.bool)
+    (value,) = rewrite(
+        [make("call", var(0), payload=_TANH) if name == "tanh" else found.value],
+        replace={var(i): ops.stop_gradient(var(i)) for i in held if i not in found.differentiable},
     )
+    operands = tuple(map(Operand, places))
+    return Step(value, operands, found.differentiable, found.saved, found.saves_result, found.axes)
 
 
 def _has_repeats(operands: Sequence[Tiny]) -> bool:

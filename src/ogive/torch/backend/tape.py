@@ -76,7 +76,7 @@ class Tape:
             private.version(tensor),
             tensor.dtype,
         )
-        return recipe if is_same and not tensor.is_neg() else None
+        return recipe if is_same and not (tensor.is_neg() or tensor.is_conj()) else None
 
     def _pack(self, tensor: Tensor) -> _View | _Kept:
         if _is_dense(tensor):
