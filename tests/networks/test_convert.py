@@ -142,7 +142,7 @@ def test_an_activation_is_applied_once_and_normalized(call, f, params):
             self.norm, self.call, self.last = nn.BatchNorm1d(3), call, nn.Linear(3, 2)
 
         def forward(self, x):
-            return self.last(self.call(self.norm(x)))
+            return self.last(self.call(self.norm(x)).clone())  # which fold cannot merge across
 
     model, x = Model(), 2 + 3 * torch.randn(50, 3)
     ot.convert(model, x)

@@ -63,6 +63,19 @@ def test_only_zero_padding_and_pooling_keep_a_relu_from_merging():
     assert ours(check(model, x)) == []
 
 
+def smooth():
+    layers = nn.Conv1d(2, 4, 1), nn.BatchNorm1d(4), nn.SiLU(), nn.Conv1d(4, 2, 3, padding=1)
+    ot.convert(model := nn.Sequential(*layers), x := torch.randn(8, 2, 5))
+    return train(model, x), x
+
+
+def test_a_smooth_activation_before_padding_is_one_layer():
+    model, x = smooth()
+    folded = pickle.loads(pickle.dumps(check(model, x)))
+    assert ours(folded) == ["Activation"]
+    assert_close(folded(x), model(x), atol=1e-5, rtol=1e-5)
+
+
 def test_an_mlp_becomes_plain_layers():
     folded = check(shaken(ot.MLP(5, 3, 8, 4, dropout=0.1)), x := torch.randn(6, 2, 5))
     assert [type(layer) for layer in folded.hidden] == [nn.Linear, nn.SiLU] * 4
@@ -170,4 +183,5 @@ def test_it_exports_to_no_more_onnx_nodes_than_the_original():
     ot.convert(model, x)
     program = torch.onnx.export(ot.fold(train(model, x)), (x,))
     assert len(program.model.graph) <= len(theirs)
+    assert len(torch.onnx.export(ot.fold((pair := smooth())[0]), pair[1:]).model.graph) <= 6
     assert_close(program(x)[0], model(x), atol=1e-4, rtol=1e-4)

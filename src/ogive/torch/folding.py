@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import ogive
-from ogive.formulas import Formula
+from ogive.formulas import Formula, per_formula
 from ogive.frameworks.torch.private import have_hooks, own_parameters
 from ogive.layers import channels
 from ogive.torch.activations import Activation, Normalized
@@ -120,6 +120,9 @@ def _folded(norm: Any, around: Neighbours, weights: "_Weights") -> nn.Module:
         gain, shift = parts.after
         bounds = [gain * bound + shift for bound in _CLAMPS[f.name]]
         parts = _Parts((gain * parts.before[0], gain * parts.before[1] + shift))
+    elif parts.after and f is not None and f.name in _MODULES and f == ogive.get(f.name):
+        fixed = dict(zip(("gain", "shift"), parts.after, strict=True))
+        parts = _Parts(parts.before, _then_affine(f), parts.params | fixed)
     if around.feeder is not None:
         weights.append(around.feeder, parts.before)  # type: ignore[arg-type]
         parts.before = None
@@ -127,11 +130,11 @@ def _folded(norm: Any, around: Neighbours, weights: "_Weights") -> nn.Module:
     like = next(norm.parameters(), None) if around.feeder is None else around.feeder.weight
     like = torch.empty(0) if like is None else like
     meets_call = is_fixed and norm.skips_next_call
-    skips_call = meets_call and bool(parts.after or bounds)
+    skips_call = meets_call and (parts.f is not f or parts.after is not None)
     act = None if meets_call and not skips_call else _activation(parts, norm, like)
     overwrites = getattr(norm, "inplace", False) and around.feeder is None
     modules = [act]
-    if parts.before or parts.after or bounds or around.rank or overwrites:
+    if parts.before or parts.after or bounds or around.rank or overwrites or skips_call:
         kind = FoldedBeforeCall if skips_call else Folded
         settings = norm.axis, around.rank, overwrites
         modules = [kind(parts.before, act, bounds, parts.after, like, *settings)]
@@ -139,6 +142,16 @@ def _folded(norm: Any, around: Neighbours, weights: "_Weights") -> nn.Module:
         modules += norm.after()
     kept = [each for each in modules if each is not None and type(each) is not nn.Identity]
     return nn.Sequential(*kept) if len(kept) > 1 else next(iter(kept), nn.Identity())
+
+
+@per_formula
+def _then_affine(f: Formula[...]) -> Formula[...]:
+    """One pass, where torch would take two."""
+
+    def body(x: Any, /, gain: Any, shift: Any, **params: Any) -> Any:
+        return gain * f(x, **params) + shift
+
+    return Formula(f"scaled_{f.name}", body, {"gain": 1.0, "shift": 0.0, **f.defaults})
 
 
 def _wide(value: Any) -> Any:
