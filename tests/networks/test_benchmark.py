@@ -1,3 +1,4 @@
+import dataclasses
 import gzip
 import math
 import re
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 from benchmarks.training import data, run, search
-from benchmarks.training.cases import CASES
+from benchmarks.training.cases import CASES, TABLES
 
 
 def write_data(folder, rename=lambda name: name, pack=lambda raw: raw):
@@ -71,6 +72,13 @@ def test_a_stored_run_is_not_trained_again(tmp_path, monkeypatch, method):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("method", ["LayerNorm", "ogive"])
+def test_the_generated_table_can_be_learned(method):
+    case = dataclasses.replace(TABLES[1], steps=60)
+    result = run.train(case.run(method, case.starts[method][0]), data.table())
+    assert result.test_accuracy > 55  # the largest class has under a third
+
+
 def test_the_demo_runs(tmp_path, monkeypatch, capsys, request):
     threads = torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(threads))

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import ogive.torch as ot
-from ogive.torch.fixed import FixedNorm
+from ogive.torch.converting.fixed import FixedNorm
 from tests.networks.with_batch_norm import MODELS, NormAct, conv, fresh, head, train, trained
 
 each_model = pytest.mark.parametrize("name", MODELS)

@@ -7,8 +7,8 @@ with needs_extra("torch"):
 
 from ogive.torch.activations import Activation, BiasReluNorm, BiasSELUNorm, Gated, Normalized
 from ogive.torch.backend.report import explain
-from ogive.torch.conversion import convert
-from ogive.torch.folding import fold
+from ogive.torch.converting.conversion import convert
+from ogive.torch.converting.folding import fold
 from ogive.torch.initializers import gain_normal_, gain_orthogonal_, gain_uniform_
 from ogive.torch.networks import MLP, Residual, UnitConv1d, UnitConv2d, UnitConv3d, UnitLinear
 from ogive.torch.plain import KSparse, Maxout, RReLU

@@ -10,7 +10,7 @@ from ogive.frameworks.torch import private
 from ogive.layers.prior import scale_centre, scale_penalty
 from ogive.torch.activations import Normalized
 from ogive.torch.base import FormulaLayer
-from ogive.torch.fixed import FixedNorm
+from ogive.torch.converting.fixed import FixedNorm
 
 
 def scale_prior(

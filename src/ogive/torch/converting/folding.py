@@ -13,9 +13,9 @@ from ogive.formulas import Formula, per_formula
 from ogive.frameworks.torch.private import have_hooks, own_parameters
 from ogive.layers import channels
 from ogive.torch.activations import Activation, Normalized
-from ogive.torch.fixed import FixedNorm, keywords
-from ogive.torch.folded import Folded, FoldedBeforeCall
-from ogive.torch.neighbours import Neighbours, neighbours
+from ogive.torch.converting.fixed import FixedNorm, keywords
+from ogive.torch.converting.folded import Folded, FoldedBeforeCall
+from ogive.torch.converting.neighbours import Neighbours, neighbours
 from ogive.torch.networks import MLP, UNIT_CLASSES, ZeroLinear, as_plain
 
 Affine = tuple[Tensor, Tensor]  # a gain and a shift for each channel, in float64 on the CPU
@@ -60,8 +60,9 @@ def fold(model: nn.Module) -> nn.Module:
     with torch.inference_mode(False), torch.no_grad():
         holder = nn.Sequential(copy.deepcopy(model)).eval()  # so that the model too has a parent
         for module in holder.modules():
-            _drop_our_hooks(module)
             _make_plain(module)
+            if not hasattr(module, "unit_weight"):  # a subclass stays, and needs its hook
+                _drop_our_hooks(module)
         norms = [each for each in holder.modules() if _is_foldable(each)]
         around, weights = neighbours(holder, norms), _Weights()
         _replace(holder, {norm: _folded(norm, around[norm], weights) for norm in norms})

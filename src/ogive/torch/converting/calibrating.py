@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ogive.torch.absorbing import name_of
-from ogive.torch.fixed import FixedNorm
-from ogive.torch.watching import Call, trial
+from ogive.torch.converting.absorbing import name_of
+from ogive.torch.converting.fixed import FixedNorm
+from ogive.torch.converting.watching import Call, trial
 
 _FEWEST_VALUES = 16  # in a channel. With fewer, the gains would be mostly noise.
 _LEAST_VARIANCE = 1e-3  # as a share of the layer's typical one

@@ -15,8 +15,8 @@ from ogive.frameworks.torch.private import have_hooks
 from ogive.layers import build
 from ogive.layers.storage import raw_scale
 from ogive.torch import per_sample
-from ogive.torch.absorbing import Rectifier, handed_on
 from ogive.torch.base import FormulaLayer, is_fx_leaf, record_fx_leaf
+from ogive.torch.converting.absorbing import Rectifier, handed_on
 
 _PLAN_LENGTH = 256  # plans are padded to a multiple, so that all but rare ones have one shape
 _SOFTPLUS_OFFSET = raw_scale(1.0) - 1  # a weight of 1 then means a scale of 1, as it did before

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ogive.frameworks.torch.private import tree_leaves, tree_map_only
-from ogive.torch.absorbing import Rectifier, name_of, rectifier
+from ogive.torch.converting.absorbing import Rectifier, name_of, rectifier
 
 _TABLES = (dict, collections.OrderedDict, list, set)
 _NO_VALUES = {"get", "size", "dim", "numel", "len", "stride", "is_contiguous", "is_floating_point"}

@@ -9,9 +9,9 @@ from torch import fx, nn
 
 from ogive.frameworks.torch.private import have_hooks, own_parameters
 from ogive.torch.base import FormulaLayer
-from ogive.torch.fixed import FixedNorm, absolute
+from ogive.torch.converting.fixed import FixedNorm, absolute
+from ogive.torch.converting.watching import trial
 from ogive.torch.networks import UNIT_CLASSES
-from ogive.torch.watching import trial
 
 _NO_CHANGE = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)  # in evaluation
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ogive.torch.absorbing import handed_on
 from ogive.torch.base import is_fx_leaf, record_fx_leaf
+from ogive.torch.converting.absorbing import handed_on
 
 
 @torch.fx.wrap
