@@ -83,6 +83,21 @@ def test_a_custom_derivative_is_kept(function):
     assert_agrees(function, in_jax, order=2)
 
 
+def test_a_custom_derivative_may_read_another_output():
+    """As that of `jax.nn.soft_sign` does since JAX 0.12. These slopes are surrogates."""
+
+    @jax.custom_jvp
+    def pair(x):
+        return x * x, jnp.tanh(x)
+
+    @pair.defjvp
+    def slopes(primals, tangents):
+        first, second = pair(*primals)
+        return (first, second), (second * second * tangents[0], 3 * second * tangents[0])
+
+    assert_agrees(lambda x: pair(x)[0], in_jax, order=2)
+
+
 REFUSED = [
     (special.gammaln, "lgamma"),
     (lambda x: jnp.cumsum(x, -1), "cumsum"),

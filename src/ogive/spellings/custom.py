@@ -45,14 +45,18 @@ def with_backward(
             f"the backward pass of {name} is not a slope times the incoming gradient, so it is "
             "no derivative. Apply that function outside the formula"
         )
-    results = []
-    for value, output, cotangent in zip(values, outputs, cotangents, strict=True):
-        slopes = [derivative(gradient, cotangent) for gradient in totals.values()]
-        siblings = {o: v for o, v in zip(outputs, values, strict=True) if o is not output}
-        if any(node in siblings for node in ordered(slopes)):
+    slopes = [[derivative(gradient, each) for gradient in totals.values()] for each in cotangents]
+    results: dict[Node, Node] = {}
+    pending = dict(zip(outputs, zip(values, slopes, strict=True), strict=True))
+    while pending:  # an output's slope may read another output, which then comes first
+        for output, (_, own) in pending.items():
+            if not any(node in pending and node is not output for node in ordered(own)):
+                break
+        else:
             refuse(f"the backward pass of {name} reads several outputs. Make it one function each")
-        results.append(_call(value, output, list(totals), slopes))
-    return results
+        value, own = pending.pop(output)
+        results[output] = _call(value, output, list(totals), rewrite(own, replace=results))
+    return [results[output] for output in outputs]
 
 
 def _beyond(inputs: Sequence[Node] | dict[Node, Node], *roots: Node) -> list[Node]:

@@ -6,6 +6,7 @@ A jaxpr of the whole function would not do, as Python's `if` cannot be answered 
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,7 +18,17 @@ from jax.extend.core import jaxpr_as_fun, set_current_trace
 from ogive import math
 from ogive.catalogue import algebraic, exponential, piecewise, sigmoidal, simplex
 from ogive.graph import ops
-from ogive.graph.node import CONDITIONS, ONE, Node, hole, number, refuse, select
+from ogive.graph.node import (
+    CONDITIONS,
+    ONE,
+    Node,
+    TraceError,
+    hole,
+    number,
+    refusals,
+    refuse,
+    select,
+)
 from ogive.graph.program import FULL
 from ogive.graph.walk import rewrite, substitute_all
 from ogive.spellings import custom, operations
@@ -255,11 +266,16 @@ def _built_ins(dtype: str) -> Patterns:
     probe = JaxProbe(2, dtype)
     x, parameter = probe.stand_in(_X, probe.shape), probe.stand_in(_PARAMETER, ())
     patterns: Patterns = []
-    with probe.running():
-        for theirs, ours in pairs:
+
+    def learn(theirs: Rule, ours: Rule) -> None:
+        refusals.set([])  # one that a later JAX spells in another way matters only where it is used
+        with probe.running(), contextlib.suppress(TraceError):
             patterns.append((_recognized(theirs(x).node, patterns), ours))
             if theirs in (nn.elu, nn.celu, nn.squareplus):
                 patterns.append((_recognized(theirs(x, parameter).node, patterns), ours))
+
+    for pair in pairs:
+        contextvars.copy_context().run(learn, *pair)
     return patterns
 
 
