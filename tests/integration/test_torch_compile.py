@@ -1,5 +1,6 @@
 """torch.compile, always with fullgraph=True, against eager mode."""
 
+import contextlib
 import gc
 
 import numpy as np
@@ -19,6 +20,7 @@ from ogive.graph.node import var
 from ogive.graph.program import program
 from tests.integration.subjects import KINDS, SUBJECTS, spike, together
 from tests.integration.torch_subjects import IS_FULL, loss, network, step, tensors, with_gradients
+from tests.libraries import TorchOperations
 
 
 @pytest.fixture
@@ -112,7 +114,8 @@ def test_in_the_scores_of_flex_attention(backend):
 
 
 @pytest.mark.slow
-def test_compiled_autograd(counter):
+@pytest.mark.parametrize("route", [contextlib.nullcontext, TorchOperations("", "cpu").active])
+def test_compiled_autograd(counter, route):
     from torch._dynamo import compiled_autograd
 
     model, (x, p) = network(), tensors()
@@ -123,7 +126,8 @@ def test_compiled_autograd(counter):
 
     leaves = [x, p, *model.parameters()]
     expected = torch.autograd.grad(total(), leaves)
-    result = total()
+    with route():
+        result = total()
     with compiled_autograd._enable(torch.compile(fullgraph=True, backend=counter)):
         result.backward()
     assert_close([leaf.grad for leaf in leaves], list(expected))

@@ -50,8 +50,9 @@ def record(
         with torch.set_grad_enabled(modes[0]), private.set_forward_grad_enabled(modes[1]):
             return compute()
 
+    apply = _OneLevel.apply if private.are_transforms_active() else _apply_recorded
     with private.allowing_one_level():
-        return _apply_one_level((program, ()), for_outer_levels, *values)
+        return apply((program, ()), for_outer_levels, *values)
 
 
 def _save(
@@ -193,7 +194,7 @@ class _Direct(torch.autograd.Function):
     backward = staticmethod(_recorded_backward)  # which only compiled autograd calls
 
 
-class _OneLevel(private.OneLevelFunction):
+class _Rules:
     @staticmethod
     def forward(ctx: Any, call: tuple[Program, Views], compute: Any, *values: Any) -> Any:
         ctx.save_for_forward(*_save(ctx, call, values))
@@ -212,6 +213,13 @@ class _OneLevel(private.OneLevelFunction):
             return tuple(adapter.routes.run(program, inputs))
 
 
-# torch wraps both directions in Python, to dispatch for torch.func, which is done by now.
-_apply_direct, _apply_one_level = private.bare_apply(_Direct), _OneLevel.apply
+class _Recorded(_Rules, torch.autograd.Function):
+    """The kind that compiled autograd knows."""
+
+
+class _OneLevel(_Rules, private.OneLevelFunction):
+    """The kind that torch.func does not dispatch, as it has done that by now."""
+
+
+_apply_direct, _apply_recorded = private.bare_apply(_Direct), private.bare_apply(_Recorded)
 private.shorten_backward(_Direct, _backward)
