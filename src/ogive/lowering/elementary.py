@@ -144,7 +144,7 @@ class Expansions:
             rest = [c * (-2) ** k for k, c in enumerate(polynomials.EXPM1_REST, 2)]
             rest_of = self._polynomial(r, rest, -_HALF_LN2 / 2, _HALF_LN2 / 2, ulps=10)
             less = power * (r * (r * rest_of - 2)) + (power - 1)
-        return _with_sign(x, (0 - less) / (2 + less))
+        return _with_sign(x, self._quotient(0 - less, 2 + less))
 
     def scaled_tail(self, x: Node) -> Node:
         if self.format is FORMATS[32]:
