@@ -17,6 +17,14 @@ OLDEST_PYTHON, NEWEST_PYTHON = "3.11", "3.15"
 OWN_PYTHON = "{}.{}".format(*sys.version_info)  # an emulator then finds its bytecode compiled
 ENGINE = ["torch", "jax", "pytest", "mpmath", "entmax"]  # what tests/engine imports
 EXTRAS = ["ogive.torch", "ogive.flax", "ogive.linen", "ogive.equinox", "ogive.plotting", "blackjax"]
+NEOVERSE_N1 = """\
+Features\t: fp asimd aes pmull sha1 sha2 crc32 atomics fphp asimdhp cpuid asimdrdm asimddp
+CPU implementer\t: 0x41
+CPU architecture: 8
+CPU variant\t: 0x4
+CPU part\t: 0xd0c
+CPU revision\t: 1
+"""
 
 
 def run(*command, **environment):
@@ -44,12 +52,27 @@ def install_for(platform, folder):
     install(*options, "--target", folder, "--extra", "torch", "--extra", "jax", *ENGINE)
 
 
+def arm_root():
+    """The emulator looks here first for each file. torch crashes if Linux describes an x86."""
+    root = HOME / "arm-root"
+    files = {"proc/cpuinfo": ""}
+    for index in range(os.cpu_count()):
+        files["proc/cpuinfo"] += f"processor\t: {index}\n{NEOVERSE_N1}\n"
+        files[f"sys/devices/system/cpu/cpu{index}/regs/identification/midr_el1"] = "0x414fd0c1\n"
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    if not (root / "lib").is_symlink():
+        (root / "lib").symlink_to("/usr/aarch64-linux-gnu/lib")
+    return root
+
+
 def arm(tests):
     folder = python("arm", "linux-aarch64", OWN_PYTHON)
     install_for("aarch64-manylinux_2_28", folder / f"lib/python{OWN_PYTHON}/site-packages")
     # As a script, so that a test can start another Python.
     script = folder / "bin/emulated"
-    emulator = "qemu-aarch64-static -cpu neoverse-n1 -L /usr/aarch64-linux-gnu"
+    emulator = f"qemu-aarch64-static -cpu neoverse-n1 -L {shlex.quote(str(arm_root()))}"
     script.write_text(f'#!/bin/sh\nexec {emulator} -0 "$0" "$(dirname "$0")/python" "$@"\n')
     script.chmod(0o755)
     run(script, "-m", "pytest", *tests, PYTHONPATH=ROOT / "src")
@@ -58,11 +81,14 @@ def arm(tests):
 def windows(tests):
     folder = python("windows", "win-64", OWN_PYTHON)
     install_for("x86_64-pc-windows-msvc", folder / "Lib/site-packages")
+    runtimes = ",".join(path.stem for path in folder.glob("*140*.dll")) + ",ucrtbase"
     wine = {
         "WINEPREFIX": HOME / "wine",
         "WINEPATH": folder / "Library/bin",
-        "WINEDLLOVERRIDES": "ucrtbase=n,b",  # Microsoft's C runtime, which comes with Python
+        # Microsoft's runtimes come with Python. Wine's lack what NumPy and JAX need.
+        "WINEDLLOVERRIDES": f"{runtimes}=n,b;winedbg.exe=d",
         "WINEDEBUG": "-all",
+        "KMP_AFFINITY": "disabled",  # Wine cannot tell torch's OpenMP about NUMA nodes
     }
     run("wine", folder / "python.exe", "-m", "pytest", *tests, PYTHONPATH=ROOT / "src", **wine)
 
@@ -74,7 +100,8 @@ def versions(name, version, extras_options, tests):
     install("--python", own, *extras, *extras_options)
     run(own, "-c", f"import {', '.join(EXTRAS)}", PYTHONPATH=ROOT / "src")
     pins = HOME / f"{name}.txt"
-    pins.write_bytes(subprocess.check_output(["uv", "pip", "freeze", "--python", own]))
+    listing = "uv", "pip", "list", "--format=freeze", "--python", own
+    pins.write_bytes(subprocess.check_output(listing))
     install("--python", own, "--extra=dev", "--constraints", pins)
     run(own, "-m", "pytest", *tests, PYTHONPATH=ROOT / "src")
 

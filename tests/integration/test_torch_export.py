@@ -5,7 +5,6 @@ import math
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -191,7 +190,9 @@ def test_an_exported_output_is_not_its_input():
 def in_onnxruntime(module, example, **options):
     program = torch.onnx.export(module.eval(), example, verbose=False, **options)
     assert {node.domain for node in program.model.graph} == {""}
-    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    session = pytest.importorskip("onnxruntime").InferenceSession(
+        program.model_proto.SerializeToString()
+    )
     names = [each.name for each in session.get_inputs()]
 
     def run(*inputs):
@@ -263,7 +264,7 @@ def test_a_float32_model_holds_no_float64(options, tmp_path):
     types |= {each.data_type for each in stored.graph.initializer}
     assert onnx.TensorProto.FLOAT in types
     assert onnx.TensorProto.DOUBLE not in types
-    session = onnxruntime.InferenceSession(stored.SerializeToString())
+    session = pytest.importorskip("onnxruntime").InferenceSession(stored.SerializeToString())
     got = session.run(None, {session.get_inputs()[0].name: x.numpy()})
     assert_close(got, [y.detach().numpy() for y in model(x)], rtol=1e-5, atol=1e-5)
 
