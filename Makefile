@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-all test-arrays lint bench gallery bench-training accuracy
+.PHONY: demo test test-all lint bench gallery bench-training accuracy
 
 demo: .venv/has-demo
 	$(BIN)/python examples/demo.py
@@ -12,9 +12,6 @@ test: .venv/has-dev
 
 test-all:
 	$(MAKE) test ARGS=--all
-
-test-arrays:
-	OGIVE_KERNELS=0 $(MAKE) test
 
 # See docs/platforms.md.
 test-arm test-windows test-oldest test-newest: test-%:
