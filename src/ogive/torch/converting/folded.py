@@ -64,8 +64,9 @@ class Folded(nn.Module):
         if self.act is not None:
             y = self.act(y)
         if self.low is not None:
-            high = None if self.high is None else _along(self.high, y, axis)
-            y = y.clamp_(_along(self.low, y, axis), high)
+            y = y.clamp_min_(_along(self.low, y, axis))
+        if self.high is not None:  # two passes are quicker than one `clamp_` with both tensors
+            y = y.clamp_max_(_along(self.high, y, axis))
         if self.last_gain is not None and self.last_shift is not None:
             y = torch.addcmul(_along(self.last_shift, y, axis), y, _along(self.last_gain, y, axis))
         return input.copy_(y) if self.overwrites else y
