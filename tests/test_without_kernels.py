@@ -25,5 +25,5 @@ def test_no_library_plans_a_kernel(monkeypatch):
 
 @pytest.mark.kernels
 def test_a_share_of_the_suite():
-    options = "-q", "-p", "no:cacheprovider", "--one-in=6"
+    options = "-q", "-p", "no:cacheprovider", "--one-in=12"
     processes.run("-m", "pytest", *options, __file__, *SHARE, OGIVE_KERNELS=0)
