@@ -54,6 +54,7 @@ def test_a_cast_to_half_precision_rounds():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.sampled(2)
 def test_autocast_and_half_precision(dtype):
     class Model(nn.Sequential):
         def forward(self, x):
@@ -221,6 +222,7 @@ class Physics(nn.Sequential):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("f", [nn.Tanh(), og.torch.Activation("snake", 8)], ids=["tanh", "snake"])
+@pytest.mark.sampled(2)
 def test_derivatives_inside_the_compiled_function(f):
     model = Physics(nn.Linear(2, 8), f, nn.Linear(8, 8), f, nn.Linear(8, 1)).double()
     assert_as_eager(model, leaf(6, 2, dtype=torch.float64), tolerance=1e-11)

@@ -162,7 +162,7 @@ def inputs(draw, dtype, batch):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.sampled(30)
+@pytest.mark.sampled(38)
 @pytest.mark.parametrize("seed", range(300))
 def test_a_random_program_does_what_it_does_in_eager_mode(seed):
     draw = random.Random(seed)
