@@ -23,7 +23,7 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 
 bench: .venv/has-dev
-	$(BIN)/python -m benchmarks.steps
+	$(BIN)/python -m benchmarks.steps --compiled
 	$(BIN)/python -m benchmarks.speed
 
 gallery: .venv/has-dev

@@ -1,6 +1,6 @@
 """Whole training steps, ours beside BatchNorm's: time with fused Adam, and memory.
 
-`python -m benchmarks.steps` prints a table of docs/training.md. The memory is what the process
+`python -m benchmarks.steps` prints a table of docs/speed.md. The memory is what the process
 holds between the forward and the backward pass, as glibc counts it, so it needs Linux.
 """
 
@@ -102,7 +102,7 @@ def bytes_kept(model, x):
 
 
 def measure(build, batch, seconds, compiled):
-    """Our seconds for a step, and the rival's; our bytes, and the rival's."""
+    """Our seconds for a step and the rivals', eager first; our bytes and the eager rival's."""
     torch.manual_seed(0)
     ours, theirs, shape = build()
     x, labels = torch.randn(batch, *shape), torch.randint(CLASSES, (batch,))
@@ -118,7 +118,7 @@ def measure(build, batch, seconds, compiled):
         call()
     timing.settle_threads()
     own, *rivals = timing.interleave(calls, timing.wall_clock, seconds).values()
-    return own, min(rivals), bytes_kept(ours, x), bytes_kept(theirs, x)
+    return own, rivals, bytes_kept(ours, x), bytes_kept(theirs, x)
 
 
 def measure_flax(width, depth, batch, seconds):
@@ -175,21 +175,24 @@ def main():
     options = parser.parse_args()
     timing.settle_allocator()
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads\n")
-    print("| network | batch | ogive, ms | BatchNorm, ms | speed-up | ogive, MB | BatchNorm, MB |")
-    print("| --- |" + " --: |" * 6)
+    columns = ["network", "batch", "ogive, ms", "speed-up", "over compiled", "ogive, MB"]
+    print(f"| {' | '.join(columns)} | BatchNorm, MB |\n| --- |" + " --: |" * len(columns))
     narrow = []
     for case in (each for each in (*NARROW, *OTHERS) if options.only in each[0]):
         name, build, batch = case
-        own, rival, *kept = measure(build, batch, options.seconds, options.compiled)
-        narrow += [rival / own] * (case in NARROW)
-        cells = [1000 * own, 1000 * rival, rival / own, *(each / 1e6 for each in kept)]
-        print(f"| {name} | {batch} | {' | '.join(f'{each:.2f}' for each in cells)} |", flush=True)
+        own, rivals, *kept = measure(build, batch, options.seconds, options.compiled)
+        gains = [rival / own for rival in rivals]
+        narrow += [gains] * (case in NARROW)
+        cells = [f"{each:.2f}" for each in (1000 * own, *gains, *(size / 1e6 for size in kept))]
+        cells[2:2] = [] if options.compiled else [""]
+        print(f"| {name} | {batch} | {' | '.join(cells)} |", flush=True)
     for depth, width, batch in FLAX if options.only in "Flax" else ():
         own, rival = measure_flax(width, depth, batch, options.seconds)
-        times = f"{1000 * own:.2f} | {1000 * rival:.2f} | {rival / own:.2f}"
+        times = f"{1000 * own:.2f} | | {rival / own:.2f}"
         print(f"| Flax `MLP`, {depth} × {width} | {batch} | {times} | | |", flush=True)
     if narrow:
-        print(f"\nThe MLPs up to 96 wide, as a geometric mean: {geometric_mean(narrow):.2f}")
+        means = ", ".join(f"{geometric_mean(each):.2f}" for each in zip(*narrow, strict=True))
+        print(f"\nThe MLPs up to 96 wide, as geometric means: {means}")
 
 
 if __name__ == "__main__":
