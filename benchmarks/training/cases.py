@@ -44,13 +44,13 @@ TABLES = [
 
 # Gaussian weights and ReLU are left out: in a plain stack they lose to these.
 DEEP = {
-    "BatchNorm": [rival("selu", "orthogonal", 1e-4), rival("selu", "long rows", 3e-3)],
-    "LayerNorm": [rival("selu", "orthogonal", 1e-4), rival("selu", "long rows", 3e-3)],
+    "BatchNorm": [rival("selu", "orthogonal", 1e-4), rival("selu", "large init_norm", 3e-3)],
+    "LayerNorm": [rival("selu", "orthogonal", 1e-4), rival("selu", "large init_norm", 3e-3)],
     "SELU": [rival("selu", "orthogonal", 1e-4)],
 }
 DEEPEST = {  # these runs are slow, so each rival keeps only the start that won at depth 100
     "BatchNorm": [rival("selu", "orthogonal", 1e-5)],
-    "LayerNorm": [rival("selu", "long rows", 1e-3)],
+    "LayerNorm": [rival("selu", "large init_norm", 1e-3)],
     "SELU": [rival("selu", "orthogonal", 3e-6)],
 }
 CASES = {

@@ -27,7 +27,7 @@ def mlp(method: str, *, depth: int, width: int, **options: Any) -> nn.Module:
     layers: list[nn.Module] = [nn.Flatten()]
     for inputs in [PIXELS] + [width] * (depth - 1):
         linear = parts.linear(inputs, width)
-        if parts.start == "long rows":  # the norms that our MLP starts from
+        if parts.start == "large init_norm":  # the norms that our MLP starts from
             norm = width * depth / 128
             linear.weight.data *= min(norm, math.sqrt(PIXELS)) if inputs == PIXELS else norm
         layers += [linear, *parts.activation(width)]
@@ -110,7 +110,7 @@ class RecipeParts:
 
 
 class RivalParts:
-    """torch's own layers. `start` is "orthogonal", "gaussian", "long rows" or "zero branch"."""
+    """`start` is "orthogonal", "gaussian", "large init_norm" or "zero branch"."""
 
     def __init__(
         self, method: str, architecture: str, f: str = "relu", start: str = "orthogonal"

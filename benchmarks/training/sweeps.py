@@ -35,10 +35,10 @@ SWEEPS = {
         SEEDS[:1],
         {
             "ogive": ("ogive", {}),
-            "ogive, rows of norm 1": ("ogive", {"long_rows": False}),
-            "ogive, rows of norm 1, centred": ("ogive", {"long_rows": False, "centre": True}),
+            "ogive, init_norm=1": ("ogive", {"long_rows": False}),
+            "ogive, init_norm=1, centred": ("ogive", {"long_rows": False, "centre": True}),
             "BatchNorm": ("BatchNorm", {"f": "selu", "start": "orthogonal"}),
-            "LayerNorm, long rows": ("LayerNorm", {"f": "selu", "start": "long rows"}),
+            "LayerNorm, large init_norm": ("LayerNorm", {"f": "selu", "start": "large init_norm"}),
         },
     ),
     "mlp-defaults": Sweep(

@@ -86,7 +86,7 @@ def stack(
         arguments.constant(name, value)  # each layer learns a copy of its own
     bias, scale = tailor(f, max(depth, _LEAST_TAILORED_DEPTH), zeta=zeta, **params)
     # A step of Adam changes the stack by about rate · width · depth / norm, as the layers of a
-    # nearly linear stack all push the same way. Long rows slow them, and leave the head its pace.
+    # nearly linear stack all push the same way. Long weights slow them, but not the head.
     # They slow SGD by their square, for which √depth is enough, so shallow stacks get little more.
     deepness = min(1.0, depth / _DEEP)
     long_norm = deepness * width * depth / _UNITS_PER_NORM
