@@ -38,7 +38,7 @@ def parse(arguments):
     add("--dtype", nargs="+", choices=["float32", "float64", "bfloat16"])
     add("--pass", nargs="+", choices=["forward", "backward"], dest="passes")
     add("--no-compiled-peers", action="store_false", dest="compiled_peers")
-    add("--seconds", type=float, default=0.6, help="the least time to spend on a case")
+    add("--seconds", type=float, default=0.4, help="the least time to spend on a case")
     add(
         "--warm", type=int, metavar="PROCESSES", help="first fill the compilers' caches in parallel"
     )

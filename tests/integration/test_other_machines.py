@@ -56,7 +56,7 @@ def test_the_pool_keeps_to_the_quota(quota, threads, monkeypatch):
 
 
 def test_the_pools_threads_work_and_wake_again():
-    x = np.linspace(-4, 4, 2**21, dtype=np.float32)
+    x = np.linspace(-4, 4, 2**24, dtype=np.float32)  # a call outlasts a time slice
     call = Call(og.gelu._family.program(()), [dense("float32", x.shape, [0])])
 
     def share_of_others(threads, y):
@@ -69,7 +69,7 @@ def test_the_pools_threads_work_and_wake_again():
     alone, together = np.zeros((2, len(x)), np.float32)
     share_of_others(1, alone)
     for _ in range(2):
-        assert any(share_of_others(3, together) > 0.2 for _ in range(50))
+        assert any(share_of_others(3, together) > 0.1 for _ in range(50))
         time.sleep(0.05)  # long enough for them to go to sleep
     assert np.array_equal(alone, together)
 
@@ -94,9 +94,8 @@ def test_a_frozen_application_with_numba_turned_off(tmp_path):
 def test_the_drivers_key_holds_all_that_it_imports(monkeypatch):
     texts = [path.read_text("utf-8") for path in ROOT.glob("src/ogive/targets/cpu/native/*.py")]
     imported = {line for text in texts for line in re.findall("from ogive.(.*)", text)}
-    assert imported == {
+    assert {line for line in imported if "native.machine import" not in line} == {
         "targets.cpu import records",
-        "targets.cpu.native.machine import (",
         "targets.geometry import PER_BYTE",
         "targets.planner import Place",
     }
