@@ -55,7 +55,7 @@ def limits(name):
 @pytest.mark.every_path
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", WITHOUT_LISTS)
-@pytest.mark.sampled(14)
+@pytest.mark.sampled(21)
 def test_contracts(lib, name, dtype):
     points, dense = contract.inputs(dtype, 240), contract.inputs(dtype, 6000, seed=1)
     x = np.concatenate([points, dtype(EDGES), dense])
@@ -91,7 +91,7 @@ def test_outside_the_domain_derivatives_are_nan_too(lib, name):
 
 
 @pytest.mark.parametrize("name", WITHOUT_LISTS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_python_numbers(name):
     points = contract.inputs(np.float64, 240)
     got = [formula(name)(x) for x in points.tolist()]

@@ -42,7 +42,7 @@ def reference(name, dtype):
 @simplex
 @pytest.mark.every_path
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(10)
 def test_accuracy(lib, name, dtype):
     def first_output(x):
         return og.get(name)(x)[:, 0]
@@ -64,7 +64,7 @@ def test_accuracy(lib, name, dtype):
 
 @simplex
 @pytest.mark.parametrize(("shape", "axis"), [((5, 19, 21), 1), ((2, 3000), -1), ((1, 3), 0)])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_agrees_with_torch_and_entmax(lib, name, shape, axis):
     x, weight = np.random.default_rng(0).normal(size=(2, *shape))
     tensor = torch.tensor(x, requires_grad=True)
@@ -78,7 +78,7 @@ def test_agrees_with_torch_and_entmax(lib, name, shape, axis):
 
 @simplex
 @pytest.mark.every_path
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(9)
 def test_masked_and_infinite_entries_are_left_out(lib, name):
     f, nothing = og.get(name), -INF if name == "log_softmax" else 0
     x = np.array([[0.5, NAN, 0.25, -INF], [0.5, INF, 0.25, -INF], [1, 2, 3, 4], [-INF] * 4])
@@ -143,7 +143,7 @@ def with_ties(shape):
 
 @pytest.mark.every_path
 @pytest.mark.parametrize(("k", "axis"), [(0, -1), (1, -1), (17, -1), (70, -1), (99, -1), (4, 0)])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_k_sparse_keeps_the_first_of_the_largest(lib, k, axis):
     x = with_ties((23, 70))
     kept = np.argsort(np.argsort(-x, axis, kind="stable"), axis) < k
@@ -154,7 +154,7 @@ def test_k_sparse_keeps_the_first_of_the_largest(lib, k, axis):
 
 @pytest.mark.every_path
 @pytest.mark.parametrize(("pieces", "axis"), [(None, -1), (None, 0), (2, -1), (35, 1), (3, 0)])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_maxout_gives_the_gradient_to_the_first_maximum(lib, pieces, axis):
     x = with_ties((24, 70))
     runs = np.moveaxis(x, axis, -1).reshape(-1, pieces or x.shape[axis])
@@ -214,7 +214,7 @@ def assert_agrees(lib, ours, theirs, x, *others):
     [*((name, (3, -4)) for name in KIN), *(("softmax", axis) for axis in [(1, 2), None, [2], ()])],
     ids=str,
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_rows_span_any_axes(lib, name, axis):
     ours, peer = KIN[name]
     x = np.random.default_rng(0).normal(size=(3, 4, 2, 5))
@@ -222,7 +222,7 @@ def test_rows_span_any_axes(lib, name, axis):
 
 
 @pytest.mark.parametrize("shape", [(5,), (4, 1, 1), (3, 1, 1, 1), (3, 1, 2, 5), ()], ids=str)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_a_mask_broadcasts_over_some_axes_of_a_row(lib, shape):
     x = np.random.default_rng(0).normal(size=(3, 4, 2, 5))
     mask = np.asarray(np.arange(np.prod(shape)).reshape(shape) % 3 != 1)
@@ -291,6 +291,7 @@ def test_the_axis_of_a_compiled_function_may_change():
         torch.testing.assert_close(fast(x, *axes), f(x, *axes))
 
 
+@pytest.mark.slow
 def test_sizes_may_depend_on_the_data():
     def f(x):
         rows = x[x[:, 0, 0] > 0]

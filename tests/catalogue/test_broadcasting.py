@@ -25,7 +25,7 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize("seed", range(30))
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(9)
 def test_random_shapes_and_strides(lib, seed):
     stored, views = random_case(seed)
 

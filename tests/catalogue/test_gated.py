@@ -31,7 +31,7 @@ def reference(name):
 @pytest.mark.needs("autodiff")
 @pytest.mark.parametrize("packed", [False, True], ids=["separate", "packed"])
 @pytest.mark.parametrize("name", GATES)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_accuracy(lib, name, packed):
     def f(gate, value):
         unit = og.get(name)

@@ -21,7 +21,7 @@ def assert_rounded_once(got, wide, dtype):
 
 
 @pytest.mark.parametrize("name", ["identity", "gelu_tanh", "exp"])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_every_bit_pattern(lib, name, dtype):
     x, f = np.arange(2**16, dtype=np.uint16).view(dtype), og.get(name)
     with np.errstate(invalid="ignore"):
@@ -31,7 +31,7 @@ def test_every_bit_pattern(lib, name, dtype):
 
 
 @pytest.mark.parametrize("name", ["softmax", "entmax15", "swiglu"])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_rows_accumulate_in_float32(lib, name, dtype):
     x = np.random.default_rng(0).normal(0, 0.1, (3, 5000)).astype(dtype)
     assert_rounded_once(

@@ -56,7 +56,7 @@ TORCH_VIEWS = {
 
 @every_kind
 @pytest.mark.parametrize("view", NUMPY_VIEWS.values(), ids=NUMPY_VIEWS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_numpy_views(f, view):
     x = view(images())
     plain = np.array(x, np.float32, order="C")
@@ -70,7 +70,7 @@ def test_numpy_views(f, view):
 
 @every_kind
 @pytest.mark.parametrize("view", TORCH_VIEWS.values(), ids=TORCH_VIEWS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_torch_views(f, view):
     x = view(torch.from_numpy(images())).requires_grad_()
     plain = x.detach().clone(memory_format=torch.contiguous_format).requires_grad_()

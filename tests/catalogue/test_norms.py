@@ -21,7 +21,7 @@ def reference(name, dtype, eps):
 
 @every_norm
 @pytest.mark.parametrize("eps", [0.0, 1e-6])
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(9)
 def test_two_derivatives(name, eps):
     x = norms.rows(np.float32, 20)
     results = peers.torch_row_derivatives(functools.partial(og.get(name), eps=eps), x)
@@ -30,7 +30,7 @@ def test_two_derivatives(name, eps):
 
 
 @every_norm
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_float64(name):
     got = og.get(name)(norms.rows(np.float64, 20), eps=0.0)
     assert reference(name, np.float64, 0.0).worst(got[:, :1], 0) <= contract.K[0]

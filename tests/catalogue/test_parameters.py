@@ -65,7 +65,7 @@ def positional(name, x, params):
 @pytest.mark.needs("autodiff")
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", EXACT_DERIVATIVES)
-@pytest.mark.sampled(21)
+@pytest.mark.sampled(31)
 def test_value_gradient_and_hessian(lib, name, dtype):
     exact = reference(name, dtype, True)
     f, arguments = positional(name, *draw(name, dtype))
@@ -89,7 +89,7 @@ def test_value_gradient_and_hessian(lib, name, dtype):
 
 
 @pytest.mark.parametrize("name", EXACT_DERIVATIVES)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_derivative_formulas(name):
     exact, (x, params) = reference(name, np.float64, True), draw(name, np.float64)
     for wrt in exact.varying[1:]:
@@ -116,7 +116,7 @@ def test_derivative_formulas(name):
     ],
     ids=str,
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_limits_and_nan(name, params):
     forms = [og.get(name), og.get(name).derivative(), og.get(name).derivative().derivative()]
     assert all(np.isnan(form(np.nan, **params)) for form in forms)
@@ -130,7 +130,7 @@ def test_limits_and_nan(name, params):
 
 
 @pytest.mark.parametrize("name", WITH_LISTS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_default_coefficients(lib, name):
     x = contract.inputs(np.float32, 30)
     exact = contract.exact(DEFINITIONS[name], x, dict(og.get(name).defaults), in_params=True)

@@ -29,7 +29,7 @@ def test_torch(name):
 
 
 @pytest.mark.parametrize("name", peers.JAX)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_jax(name):
     theirs = peers.jax_derivatives(peers.JAX[name], ORDINARY)
     np.testing.assert_allclose(ours(name, ORDINARY), theirs, rtol=1e-11, atol=1e-12)

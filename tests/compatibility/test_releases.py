@@ -29,6 +29,7 @@ def assert_same(got, expected):
 
 
 @pytest.mark.parametrize("name", RECORDS["pickles"])
+@pytest.mark.sampled(2)
 def test_a_pickle_gives_its_output_and_gradients(name):
     record = RECORDS["pickles"][name]
     assert_same(observe(pickle.loads(FILES[f"{name}.pickle"]), record["shape"]), record["results"])

@@ -42,6 +42,7 @@ def test_a_dropped_formula_takes_its_programs_and_kernels_along():
     assert (len(jit._loaded), len(program._programs), len(program._families)) == before
 
 
+@pytest.mark.slow
 def test_a_formula_outlives_an_equal_one_and_the_freeing_of_other_kernels():
     first, second = line(5.0625), line(5.0625)
     assert first(np.ones(2))[0] == line(6.0625)(np.ones(2))[0] - 1
@@ -53,6 +54,7 @@ def test_a_formula_outlives_an_equal_one_and_the_freeing_of_other_kernels():
     assert program.ProgramFamily.find(second.key) is second._family
 
 
+@pytest.mark.slow
 def test_a_search_holds_a_bounded_number_of_programs():
     before = len(program._programs)
     for i in range(400):

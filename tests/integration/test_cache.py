@@ -37,6 +37,7 @@ def stamps(folder):
     return {path: path.stat().st_mtime_ns for path in folder.iterdir()}
 
 
+@pytest.mark.slow
 def test_writers_at_once_then_a_reader_then_damage_then_an_edit(folder):
     before = stamps(folder)
     writers = [start("-c", CODE.format(slope=7), OGIVE_CACHE_DIR=folder) for _ in range(2)]

@@ -25,6 +25,7 @@ def test_jit_agrees_with_numpy():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.slow
 def test_64_bit_mode_keeps_the_dtype(dtype):
     with jax.enable_x64():
         got = jax.jit(with_gradients(KINDS))(*arrays(dtype=dtype))
@@ -33,6 +34,7 @@ def test_64_bit_mode_keeps_the_dtype(dtype):
         )
 
 
+@pytest.mark.slow
 def test_forward_mode_is_the_transpose_of_reverse_mode():
     x, p = arrays()
     tangents = jnp.cos(x), jnp.sin(p)
@@ -111,6 +113,7 @@ def test_export_with_a_symbolic_row_length():
     assert_close(jax.export.export(jax.jit(f))(shape).call(x), f(x))
 
 
+@pytest.mark.slow
 def test_orbax_round_trip(tmp_path):
     import orbax.checkpoint as ocp
     from flax import nnx

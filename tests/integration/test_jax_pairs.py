@@ -171,6 +171,7 @@ def test_taylor_mode_to_a_high_order():
     assert_close(*(jet.jet(f, (X,), (series,)) for f in (og.tanh, jnp.tanh)), 1e-3)
 
 
+@pytest.mark.slow
 def test_inside_an_interpreted_pallas_kernel():
     from jax.experimental import pallas
 

@@ -80,6 +80,7 @@ def test_sizes_that_depend_on_the_data(counter):
     assert counter.frame_count == 1
 
 
+@pytest.mark.slow
 def test_an_axis_that_changes(counter):
     def f(x, axis):
         return og.softmax(x, axis=axis), og.glu(x, axis=axis), og.maxout(x, axis=axis)

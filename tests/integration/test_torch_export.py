@@ -235,6 +235,7 @@ def test_a_swapped_model_has_the_onnx_graph_that_it_had():
     assert_close(after(x), before(x), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_onnx_gets_standard_operators_along_an_axis_and_inside_a_formula():
     own = og.activation(lambda x: og.math.tanh(og.gelu(x)) + og.math.erf(x))
 
@@ -251,6 +252,7 @@ def test_onnx_gets_standard_operators_along_an_axis_and_inside_a_formula():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("options", [{"optimize": False}, {"dynamo": False}], ids=["new", "old"])
 @pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_a_float32_model_holds_no_float64(options, tmp_path):
     torch.manual_seed(0)
     model = SideBySide([ogt.BiasSELUNorm(512), ogt.Normalized("gaussian", 512, scale_init=20.0)])
@@ -269,6 +271,7 @@ def test_a_float32_model_holds_no_float64(options, tmp_path):
     assert_close(got, [y.detach().numpy() for y in model(x)], rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_onnx_gives_nan_for_weights_that_the_moments_were_not_computed_from():
     x = tensors()[0].detach()
     program = torch.onnx.export(ogt.BiasReluNorm(6).eval(), (x,), verbose=False, optimize=False)
@@ -312,6 +315,7 @@ def test_onnx_is_right_in_the_tails(dtype):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.slow
 def test_jit_trace_at_another_batch_size_and_script_refuses():
     model = network()
     traced = torch.jit.trace(model, tensors()[0], check_trace=False)

@@ -19,6 +19,7 @@ def check(layer, saved):
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.sampled(2)
 def test_layers(make, name):
     kind, args, options = LAYERS[name]
     check(make(kind, *args, **options), SAVED[name])

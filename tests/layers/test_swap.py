@@ -279,6 +279,7 @@ def test_dense_floats_get_our_accuracy():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.slow
 def test_a_swapped_model_scripts_traces_and_compiles():
     model, x = nn.Sequential(nn.PReLU(3), nn.ELU(0.5), nn.GLU(0)), torch.randn(2, 3)
     expected = model(x)

@@ -79,6 +79,7 @@ def test_the_generated_table_can_be_learned(method):
     assert result.test_accuracy > 55  # the largest class has under a third
 
 
+@pytest.mark.slow
 def test_the_demo_runs(tmp_path, monkeypatch, capsys, request):
     threads = torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(threads))

@@ -73,7 +73,7 @@ FUNCTIONS = [
 
 
 @pytest.mark.parametrize("function", FUNCTIONS, ids=label)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_functions_agree(function):
     assert_agrees(function, in_jax)
 

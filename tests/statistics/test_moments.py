@@ -28,13 +28,13 @@ def check_stored(lib, name, dtype, which):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(10)
 def test_every_function(name, dtype):
     check_stored(NumPy(), name, dtype, "given")
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if (name, "default", ()) in stored()])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_default_parameters(name):
     check_stored(NumPy(), name, np.float64, "default")
 
@@ -42,7 +42,7 @@ def test_default_parameters(name):
 @pytest.mark.every_path
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", ["selu", "mish", "threshold", "sinc"])
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(9)
 def test_every_library(lib, name, dtype):
     check_stored(lib, name, dtype, "given")
 
@@ -79,7 +79,7 @@ def check_derivatives(lib, name, dtype, tolerance):
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in SLOW_TO_COMPILE])
-@pytest.mark.sampled(21)
+@pytest.mark.sampled(31)
 def test_two_derivatives(name):
     check_derivatives(Torch("torch", "cpu"), name, np.float64, 1e-9)
 
@@ -95,7 +95,7 @@ def test_a_derivative_that_moves_waves_or_jumps(name, wrt):
 @pytest.mark.every_path
 @pytest.mark.needs("autodiff")
 @pytest.mark.parametrize("name", ["prelu", "hard_shrink"])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_two_derivatives_on_every_library(lib, name):
     check_derivatives(lib, name, np.float32, 1e-4)
 
@@ -113,7 +113,7 @@ def test_closed_forms_agree_with_quadrature(name):
 
 
 @pytest.mark.parametrize("name", ["relu", "step", "selu", "sin", "mish", "threshold"])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_scale_zero(name):
     bias = torch.tensor([-1.5, 0, 0.75, 2], dtype=torch.float64, requires_grad=True)
     scale = torch.zeros_like(bias, requires_grad=True)

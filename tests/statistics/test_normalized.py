@@ -39,7 +39,7 @@ def test_min_std_bounds_the_divisor():
 @pytest.mark.every_path
 @pytest.mark.needs("autodiff")
 @pytest.mark.parametrize("blocked", [False, True])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_gradients_are_those_of_its_parts(lib, blocked):
     rng = np.random.default_rng(0)
     x, weight = rng.normal(size=(2, 9, 5))
@@ -71,7 +71,7 @@ def test_second_derivatives_against_finite_differences(name):
 
 @pytest.mark.needs("autodiff")
 @pytest.mark.parametrize("name", ["relu", "selu", "gelu"])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_extreme_biases_and_scales_stay_finite(lib, name):
     bias, scale = np.float32(np.meshgrid([-50, 0, 50], [-50, 0, 2e-22, 1e-4, 1, 50])).reshape(2, -1)
     f, x = og.normalized(name), np.float32(np.broadcast_to([[-4], [0], [4]], (3, 18)))

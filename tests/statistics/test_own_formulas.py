@@ -62,7 +62,7 @@ CASES = {
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("f", "exact"), CASES.values(), ids=CASES)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_scales_to_fifty_of_either_sign(f, exact, dtype):
     got = og.moments(og.activation(f), BIAS.astype(dtype), (SIGNS * SCALE).astype(dtype))
     assert_meets_contract(got, exact)
@@ -100,7 +100,7 @@ def test_two_derivatives_across_a_jump_that_moves(f, place):
     ],
     ids=["square root", "cube root"],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_an_infinite_slope_at_a_kink(f, power, left):
     def exact(b, s):  # by the parabolic cylinder function
         right, mirrored = (mp.pcfd(-power - 1, side * b / s) for side in (-1, 1))

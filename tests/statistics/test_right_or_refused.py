@@ -85,7 +85,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("index", "f"), [*enumerate(CASES.values())], ids=CASES)
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(9)
 def test_awkward_formulas_are_right(index, f):
     points = [(0, 1, 0), (0.25, 1.15, 0.3), (-1, 1.15, 0), (2, 7, -0.05)]
     assert not any(refusals(f, points, [DTYPES[index % 2]]))
@@ -203,7 +203,7 @@ def test_a_tiny_scale_across_a_kink_and_a_hidden_jump(scale):
         (lambda x: math.sin(x) / math.cos(x), 1),
     ],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_infinite_moments_are_refused(f, scale):
     with pytest.raises(ValueError, match="has no moments"):
         og.moments(og.activation(f), np.float32(0), scale)

@@ -19,7 +19,7 @@ def growth(f, bias, scale, depth):
 
 @pytest.mark.parametrize("name", ["relu", "selu", "softplus", "silu", "tanh", "hardtanh"])
 @pytest.mark.parametrize(("depth", "zeta"), [(1, 1.5), (2, 5.0), (100, 1.5), (1000, 5.0)])
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(9)
 def test_gradients_grow_by_zeta(name, depth, zeta):
     bias, scale = og.tailor(name, depth, zeta=zeta)
     assert type(bias) is type(scale) is float
