@@ -13,6 +13,7 @@ from ogive.frameworks.torch.kept import Dropped
 from ogive.frameworks.views import SAME, View, inward, outward
 from ogive.graph.node import CONDITIONS, Node, number, var
 from ogive.graph.program import Shape
+from ogive.graph.split import without_steering
 from ogive.graph.walk import rewrite
 from ogive.targets import geometry
 from ogive.torch.backend import examples, masks, passes
@@ -107,7 +108,7 @@ class Fused:
                 self._noises.append(_Noise(step.keep, order))
             if step.running:
                 mean, variance = map(self.arguments.index, step.running[:2])
-                sums = passes.bare(sums_of_batch_norm(given[var(0)]))
+                sums = without_steering(sums_of_batch_norm(given[var(0)]))
                 self._updates.append(_Update((mean, variance), sums, step.running.momentum))
             (nodes[Operand(member)],) = rewrite([step.value], _plain_test, given)
         return nodes

@@ -24,6 +24,7 @@ from ogive.graph.derivatives import pull_back, total
 from ogive.graph.limits import one_job
 from ogive.graph.node import CONDITIONS, ONE, ZERO, Node, TraceError, condition, make, number, var
 from ogive.graph.program import FULL, ROW, Program, Shape, program
+from ogive.graph.split import without_steering
 from ogive.graph.walk import frontier, ordered, rewrite
 from ogive.memo import Memo, Registry, memoized
 from ogive.targets import geometry
@@ -36,17 +37,6 @@ _plans: Registry[Plan] = Registry()
 def without_guards(roots: Sequence[Node]) -> list[Node]:
     """With torch's slopes at NaN. A NaN that is masked later must not reach a gradient."""
     return rewrite(inline_undeclared(roots), lambda n: n.args[1] if n.op == "passing_nan" else n)
-
-
-def bare(roots: Sequence[Node]) -> list[Node]:
-    """Without what only steers derivatives, so that equal values are one node."""
-
-    def rule(node: Node) -> Node:
-        if node.op == "derivative_only":
-            return ZERO
-        return node.args[0] if node.op == "stop" else node
-
-    return rewrite(inline_calls(roots), rule)
 
 
 def is_plain(values: Sequence[Any]) -> bool:
@@ -178,7 +168,7 @@ class Plan:
         Unless `is_final`, the passes will be differentiated one by one.
         """
         row = self.source.inputs
-        outputs = bare(self.values) if is_final else self.values
+        outputs = without_steering(self.values) if is_final else self.values
         names = {_COUNT: var(row + 1)} | {n: var(i) for i, n in enumerate(known, row + 2)}
         sums, programs = list(known), []
 
