@@ -1,11 +1,17 @@
 """A whole `Chain` in a native call each way. No unit weights or activations are stored: a layer
-computes them where it needs them, in the cache."""
+computes them where it needs them, in the cache.
+
+Small layers are too short to share among threads one by one. So the batch is cut into *shards*, and
+a thread takes a shard through all the layers.
+"""
 
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ogive.graph.chain import Chain, stages
 from ogive.graph.node import var
@@ -21,6 +27,8 @@ from ogive.targets.planner import Place
 # The arguments. The parameters follow them, layer by layer: the weights, then each array.
 _X, _KEPT, _Y, _X_GRADIENT = (Address(Place.POINTER, i) for i in range(4))
 _FIRST_NUMBER = 4
+_MOST_PRODUCTS_TO_SHARD = 1 << 22  # in a layer
+_MOST_TO_ADD_UP = 1 << 22  # entries of the shards' own gradients
 
 
 class ChainCall:
@@ -36,6 +44,7 @@ class ChainCall:
         self._chain, self._dtype, self._depth, self._is_training = chain, dtype, depth, is_training
         self._batch, self._width, self._item = shape[0], width, ITEM_SIZES[dtype]
         self._fan_ins = [shape[1], *[width] * (depth - 1)]
+        self._shards = _shards(self._batch, width, depth)
         self._numbers = [Address(Place.VALUE, _FIRST_NUMBER + i) for i in range(len(chain.numbers))]
         self._plans = functools.cache(Plan)
         self._linked: list[Linked] = []
@@ -89,68 +98,111 @@ class ChainCall:
         return linked.code()
 
     def _link_forward(self) -> bytes:
-        linked, x = self._new(), _X
+        linked = self._new()
+        linked.fork([functools.partial(self._add_forward, linked, rows) for rows in self._shards])
+        return linked.code()
+
+    def _add_forward(self, linked: Linked, rows: range) -> None:
+        x, y = self._at(_X, rows, self._fan_ins[0]), self._at(_Y, rows, self._width)
         unit, transposed = (linked.reserve(self._matrix_bytes()) for _ in range(2))
         for layer, fan_in in enumerate(self._fan_ins):
             weight = self._dense(self._width, fan_in)
             transpose, layout = matrices.transpose(weight)
-            h = self._input_of_activation(layer) if self._tables else _Y
+            h = self._input_of_activation(layer, rows) if self._tables else y
             linked.add(self._plan(self._chain.unit, weight), self._parameter(layer, 0), unit)
             linked.add(transpose, unit, transposed)
-            linked.add(matrices.product(self._dense(self._batch, fan_in), layout), x, transposed, h)
+            linked.add(matrices.product(self._dense(len(rows), fan_in), layout), x, transposed, h)
             if self._tables:
-                self._add_activation(linked, self._stages.forward, layer, [], [_Y])
-            x = _Y
-        return linked.code()
+                self._add_activation(linked, self._stages.forward, layer, rows, [], [y])
+            x = y
 
     def _link_backward(self, is_x_wanted: bool) -> bytes:
-        linked, depth, cotangent = self._new(), self._depth, _Y
-        matrix = linked.reserve(self._matrix_bytes())
-        whole = self._dense(self._batch, self._width)
+        linked = self._new()
+        if len(self._shards) == 1:
+            matrix = linked.reserve(self._matrix_bytes())
+            places = [[matrix, *self._gradients(layer)[1:]] for layer in range(self._depth)]
+            finish = functools.partial(self._add_weight_gradient, linked, matrix)
+            self._add_backward(linked, self._shards[0], is_x_wanted, places, finish)
+            return linked.code()
+
+        def reserve(layer: int) -> list[Address]:
+            return [linked.reserve(each.size * self._item) for each in self._layouts(layer)]
+
+        def add_up(layers: range) -> None:
+            matrix = linked.reserve(self._matrix_bytes())
+            for layer in layers:
+                results = matrix, *self._gradients(layer)[1:]
+                terms = zip(*(own[layer] for own in shares), strict=True)
+                for layout, each, result in zip(self._layouts(layer), terms, results, strict=True):
+                    plan = self._plan(_sum(len(each)), *[self._dense(layout.size)] * len(each))
+                    linked.add(plan, *each, result)
+                self._add_weight_gradient(linked, matrix, layer)
+
+        shares = [list(map(reserve, range(self._depth))) for _ in self._shards]
+        linked.fork(
+            [
+                functools.partial(self._add_backward, linked, rows, is_x_wanted, own, None)
+                for rows, own in zip(self._shards, shares, strict=True)
+            ]
+        )
+        linked.fork([functools.partial(add_up, each) for each in _cut(self._depth, len(shares))])
+        return linked.code()
+
+    def _add_backward(
+        self,
+        linked: Linked,
+        rows: range,
+        is_x_wanted: bool,
+        places: Sequence[Sequence[Address]],
+        finish: Callable[[int], None] | None,
+    ) -> None:
+        """For each layer, the gradients of its unit weights and its arrays go to its `places`.
+        `finish` then gets its number."""
+        depth, cotangent = self._depth, self._at(_Y, rows, self._width)
+        unit, whole = linked.reserve(self._matrix_bytes()), self._dense(len(rows), self._width)
         y, passed_on, *slopes = (linked.reserve(whole.size * self._item) for _ in range(4))
 
-        def add_weight_gradient(layer: int, slope: Address, x: Address) -> None:
-            fan_in = self._fan_ins[layer]
-            weight = self._dense(self._width, fan_in)
-            product = matrices.product(whole.moveaxis(0, 1), self._dense(self._batch, fan_in))
-            linked.add(product, slope, x, matrix)
-            vjp = self._plan(self._chain.unit.vjp((True,)), weight, weight)
-            linked.add(vjp, self._parameter(layer, 0), matrix, self._parameter(depth + layer, 0))
+        def add_to_unit(layer: int, slope: Address, x: Address) -> None:
+            inputs = self._dense(len(rows), self._fan_ins[layer])
+            linked.add(matrices.product(whole.moveaxis(0, 1), inputs), slope, x, places[layer][0])
+            if finish:
+                finish(layer)
 
         for layer in reversed(range(depth)):
-            slope = slopes[layer % 2] if self._tables else cotangent
-            if self._tables and self._stages.backward:
-                sums = [self._parameter(depth + layer, 1 + i) for i in range(self._chain.arrays)]
-                results = [slope, *sums, y]
-                self._add_activation(linked, self._stages.backward, layer, [cotangent], results)
+            slope, fan_in = slopes[layer % 2] if self._tables else cotangent, self._fan_ins[layer]
+            if self._tables and (stage := self._stages.backward):
+                results = [slope, *places[layer][1:], y]
+                self._add_activation(linked, stage, layer, rows, [cotangent], results)
             if layer + 1 < depth:  # only now is the next layer's input known again
-                add_weight_gradient(layer + 1, slopes[1 - layer % 2], y)
+                add_to_unit(layer + 1, slopes[1 - layer % 2], y)
             if layer or is_x_wanted:
-                weight = self._dense(self._width, self._fan_ins[layer])
-                cotangent = passed_on if layer else _X_GRADIENT
-                linked.add(self._plan(self._chain.unit, weight), self._parameter(layer, 0), matrix)
-                linked.add(matrices.product(whole, weight), slope, matrix, cotangent)
-        add_weight_gradient(0, slope, _X)
-        return linked.code()
+                weight = self._dense(self._width, fan_in)
+                cotangent = passed_on if layer else self._at(_X_GRADIENT, rows, fan_in)
+                linked.add(self._plan(self._chain.unit, weight), self._parameter(layer, 0), unit)
+                linked.add(matrices.product(whole, weight), slope, unit, cotangent)
+        add_to_unit(0, slope, self._at(_X, rows, self._fan_ins[0]))
+
+    def _add_weight_gradient(self, linked: Linked, to_unit: Address, layer: int) -> None:
+        weight = self._layouts(layer)[0]
+        vjp = self._plan(self._chain.unit.vjp((True,)), weight, weight)
+        linked.add(vjp, self._parameter(layer, 0), to_unit, self._gradients(layer)[0])
 
     def _add_activation(
         self,
         linked: Linked,
         stage: Program,
         layer: int,
+        rows: range,
         cotangents: Sequence[Address],
         results: Sequence[Address],
     ) -> None:
-        whole, row = self._dense(self._batch, self._width), self._dense(self._width)
-        tables, arrays = (
-            [(row, self._table(i, layer)) for i in range(self._tables)],
-            self._chain.arrays,
-        )
+        whole, row = self._dense(len(rows), self._width), self._dense(self._width)
+        tables = [(row, self._table(i, layer)) for i in range(self._tables)]
         inputs = [
-            (whole, self._input_of_activation(layer)),
-            *tables[:arrays],
+            (whole, self._input_of_activation(layer, rows)),
+            *tables[: self._chain.arrays],
             *[(NUMBER, number) for number in self._numbers],
-            *tables[arrays:],
+            *tables[self._chain.arrays :],
             *[(whole, cotangent) for cotangent in cotangents],
         ]
         layouts, addresses = zip(*inputs, strict=True)
@@ -169,14 +221,43 @@ class ChainCall:
     def _matrix_bytes(self) -> int:
         return matrices.padded_bytes(self._dense(self._width, max(self._fan_ins)))
 
+    def _layouts(self, layer: int) -> list[Layout]:
+        """Those of a layer's parameters."""
+        arrays = [self._dense(self._width)] * self._chain.arrays
+        return [self._dense(self._width, self._fan_ins[layer]), *arrays]
+
     def _parameter(self, layer: int, which: int) -> Address:
-        """The gradients follow as if they were the parameters of further layers."""
         first = _FIRST_NUMBER + len(self._numbers)
         return Address(Place.POINTER, first + layer * (1 + self._chain.arrays) + which)
+
+    def _gradients(self, layer: int) -> list[Address]:
+        """They follow the parameters, as if they were those of further layers."""
+        return [self._parameter(self._depth + layer, i) for i in range(1 + self._chain.arrays)]
 
     def _table(self, which: int, layer: int = 0) -> Address:
         return _KEPT.after((which * self._depth + layer) * self._width * self._item)
 
-    def _input_of_activation(self, layer: int) -> Address:
-        rows = self._batch * layer if self._is_training else 0
-        return self._table(self._tables).after(rows * self._width * self._item)
+    def _input_of_activation(self, layer: int, rows: range) -> Address:
+        before = self._batch * layer * self._width * self._item if self._is_training else 0
+        return self._at(self._table(self._tables).after(before), rows, self._width)
+
+    def _at(self, array: Address, rows: range, columns: int) -> Address:
+        return array.after(rows.start * columns * self._item)
+
+
+def _shards(batch: int, width: int, depth: int) -> list[range]:
+    """They depend on the sizes alone, so that sums do not depend on the number of threads."""
+    count = 2 if batch < 256 else 4
+    # Each shard normalizes all the weights again, which only enough samples pay for.
+    gains = depth > 1 and max(32, width // 2) <= batch <= _MOST_PRODUCTS_TO_SHARD // width**2
+    return _cut(batch, count if gains and count * depth * width**2 <= _MOST_TO_ADD_UP else 1)
+
+
+def _cut(length: int, count: int) -> list[range]:
+    ends = [length * i // count for i in range(count + 1)]
+    return list(itertools.starmap(range, itertools.pairwise(ends)))
+
+
+@functools.cache
+def _sum(count: int) -> Program:
+    return program(count, [functools.reduce(operator.add, map(var, range(count)))])

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ogive.targets.cpu import plan
-from ogive.targets.cpu.records import Slot, Stage
+from ogive.targets.cpu.records import Branch, Slot, Stage
 from ogive.targets.planner import Place
 
-_TOTALS, _OUTER_LOOPS = map(Stage._fields.index, ("totals_offset", "outer_loops"))
+_COST, _TOTALS, _OUTER_LOOPS = map(Stage._fields.index, ("cost", "totals_offset", "outer_loops"))
 
 
 class Address(NamedTuple):
@@ -27,7 +28,8 @@ class Linked:
 
     def __init__(self) -> None:
         self._stages: list[list[int]] = []
-        self._parts: dict[int, tuple[Any, int]] = {}  # each with the start of its own scratch
+        self._scratch_of: dict[int, int] = {}  # by the id of a part, in the current branch
+        self._parts: dict[int, Any] = {}  # which own the kernels
         self._scratch_bytes = 0
 
     def reserve(self, size: int) -> Address:
@@ -37,9 +39,9 @@ class Linked:
 
     def add(self, part: Any, *arguments: Address) -> None:
         """Append the stages of a plan that packs no bits, with its inputs and outputs here."""
-        if id(part) not in self._parts:
-            self._parts[id(part)] = part, self.reserve(part.scratch_bytes).position
-        _, scratch = self._parts[id(part)]
+        if id(part) not in self._scratch_of:
+            self._scratch_of[id(part)] = self.reserve(part.scratch_bytes).position
+        self._parts[id(part)], scratch = part, self._scratch_of[id(part)]
         for words in map(list, part.stages):
             words[_TOTALS] += scratch
             outer = words[_OUTER_LOOPS]
@@ -50,6 +52,21 @@ class Linked:
                 else:  # and an output is no longer a whole new array
                     words[at : at + 4] = *arguments[position].after(offset), 0
             self._stages.append(words)
+
+    def fork(self, branches: Sequence[Callable[[], None]]) -> None:
+        """Append what each of these functions adds. Each may get a thread of its own."""
+        if len(branches) == 1:  # whose stages may then share the threads
+            return branches[0]()
+        before, table, body, cost = self._stages, list[int](), list[int](), 0
+        start = len(Stage._fields) + len(branches) * len(Branch._fields)
+        for branch in branches:
+            self._stages, self._scratch_of = [], {}
+            branch()
+            table += Branch(start + len(body), len(self._stages))
+            body += (word for stage in self._stages for word in stage)
+            cost += sum(stage[_COST] for stage in self._stages)
+        fork = Stage(length=start + len(body), kernel=0, cost=cost, parts=len(branches))
+        self._stages = [*before, [*fork, *table, *body]]
 
     def code(self) -> bytes:
         stages, self._stages = self._stages, []

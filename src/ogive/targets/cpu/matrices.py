@@ -72,16 +72,12 @@ def _stage(code: jit.Code, operands: Sequence[Shape], shape: Shape, cost: int) -
         kernel=code.address,
         cost=cost,
         operands=len(slots),
-        outer_loops=0,
         rows=shape[0],
         columns=shape[1],
         tile_rows=_TILE_ROWS,
         tile_columns=shape[1],
         tiles=tiles,
         parts=tiles,
-        groups=1,
-        totals_offset=0,
-        totals_size=0,
     )
     return OneStage([[*stage, *words]])
 

@@ -24,23 +24,32 @@ class Stage(NamedTuple):
 
     The columns fall into groups, and a task is one part of a group's tiles. Each part has
     its own totals, and parts depend on shapes alone, so sums do not depend on the thread count.
+
+    A stage without a kernel is a *fork*. A `Branch` for each part follows it, then their stages.
     """
 
     length: int  # of this record with what follows it
     kernel: int
     cost: int  # roughly, in vector operations
-    operands: int
-    outer_loops: int
-    rows: int
-    columns: int
-    tile_rows: int
-    tile_columns: int
-    tiles: int  # in one group, over all the outer loops
-    parts: int
-    groups: int
-    totals_offset: int  # in scratch, in bytes
-    totals_size: int  # for one part, in float64s
+    operands: int = 0
+    outer_loops: int = 0
+    rows: int = 1
+    columns: int = 1
+    tile_rows: int = 1
+    tile_columns: int = 1
+    tiles: int = 1  # in one group, over all the outer loops
+    parts: int = 1
+    groups: int = 1
+    totals_offset: int = 0  # in scratch, in bytes
+    totals_size: int = 0  # for one part, in float64s
     streams: int = 0  # 1 if its arrays are too large for the cache to be of any use
+
+
+class Branch(NamedTuple):
+    """Stages that one thread runs in turn, while others run the fork's other branches."""
+
+    start: int  # in words, from that of the fork
+    stages: int
 
 
 class Slot(NamedTuple):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from numba.extending import register_jitable
+
 from ogive.targets.cpu import records
 from ogive.targets.cpu.native.machine import (
     atomic_add,
@@ -17,28 +19,39 @@ from ogive.targets.geometry import PER_BYTE
 from ogive.targets.planner import Place
 
 HEADER, STAGE = offsets(records.Header), offsets(records.Stage)
-SLOT, TEAM = offsets(records.Slot), offsets(records.Team)
+SLOT, TEAM, BRANCH = offsets(records.Slot), offsets(records.Team), offsets(records.Branch)
 POINTER, VALUE, BITS = int(Place.POINTER), int(Place.VALUE), int(Place.BITS)
 
-# A job is one stage under way. It lies at the start of the call's own memory, before the scratch.
-JOB_STAGE, JOB_ARGUMENTS, JOB_TEAM, JOB_CHUNKS, JOB_CLAIMS, JOB_ARRIVED = range(6)
-JOB_BYTES = 64
+# A job is one stage under way.
+JOB_STAGE, JOB_CHUNKS, JOB_CLAIMS, JOB_ARRIVED = range(4)
+JOB_PLAN, JOB_ARGUMENTS, JOB_TEAM, JOB_SCRATCH = range(4, 8)
+JOB_WORDS = 8
+CACHE_LINE = 64
 PAGE = 4096
 MADV_HUGEPAGE = 14
 
 
-def run(plan: int, arguments: int, team_address: int) -> int:
+def run(plan: int, arguments: int, team: int) -> int:
     """Run every stage of a plan. Returns 1 if memory ran out."""
-    header, team = words(plan), words(team_address)
-    memory = call(header[HEADER.malloc], header[HEADER.scratch_bytes] + 2 * JOB_BYTES, 0, 0, 0)
+    header = words(plan)
+    memory = call(header[HEADER.malloc], header[HEADER.scratch_bytes] + CACHE_LINE, 0, 0, 0)
     if memory == 0:
         return 1
-    job_address = (memory + JOB_BYTES - 1) & -JOB_BYTES
+    job_address = on_stack(JOB_WORDS)
     job = words(job_address)
-    job[JOB_ARGUMENTS], job[JOB_TEAM] = arguments, team_address
-    job[JOB_CLAIMS] = on_stack(team[TEAM.threads] * team[TEAM.chunks])
-    address = plan + 8 * len(HEADER)
-    for _ in range(header[HEADER.stages]):
+    job[JOB_PLAN], job[JOB_ARGUMENTS], job[JOB_TEAM] = plan, arguments, team
+    job[JOB_SCRATCH] = (memory + CACHE_LINE - 1) & -CACHE_LINE
+    _in_turn(job_address, plan + 8 * len(HEADER), header[HEADER.stages], words(team)[TEAM.threads])
+    call(header[HEADER.free], memory, 0, 0, 0)
+    return 0
+
+
+@register_jitable(error_model="numpy")
+def _in_turn(job_address: int, address: int, stages: int, most_threads: int) -> None:
+    job = words(job_address)
+    header, team, arguments = words(job[JOB_PLAN]), words(job[JOB_TEAM]), job[JOB_ARGUMENTS]
+    job[JOB_CLAIMS] = on_stack(most_threads * team[TEAM.chunks])
+    for _ in range(stages):
         stage = words(address)
         outer = stage[STAGE.outer_loops]
         for k in range(stage[STAGE.operands]):
@@ -55,12 +68,12 @@ def run(plan: int, arguments: int, team_address: int) -> int:
                 )
 
         parts, size = stage[STAGE.parts], stage[STAGE.totals_size]
-        totals = doubles(job_address + JOB_BYTES + stage[STAGE.totals_offset])
+        totals = doubles(job[JOB_SCRATCH] + stage[STAGE.totals_offset])
         for i in range(parts * size):
             totals[i] = 0.0
 
         tasks = parts * stage[STAGE.groups]
-        threads = min(team[TEAM.threads], tasks, stage[STAGE.cost] // team[TEAM.grain])
+        threads = min(most_threads, tasks, stage[STAGE.cost] // team[TEAM.grain])
         job[JOB_STAGE], job[JOB_ARRIVED] = address, 0
         job[JOB_CHUNKS] = min(threads * team[TEAM.chunks], tasks) if threads > 1 else 1
         for chunk in range(job[JOB_CHUNKS]):
@@ -76,8 +89,16 @@ def run(plan: int, arguments: int, team_address: int) -> int:
             for i in range(size):
                 totals[i] += totals[part * size + i]
         address += 8 * stage[STAGE.length]
-    call(header[HEADER.free], memory, 0, 0, 0)
-    return 0
+
+
+@register_jitable(error_model="numpy")
+def _run_branch(fork_job: int, index: int) -> None:
+    """On this thread alone."""
+    job_address, fork = on_stack(JOB_WORDS), words(fork_job)[JOB_STAGE]
+    for i in range(JOB_PLAN, JOB_WORDS):
+        words(job_address)[i] = words(fork_job)[i]
+    branch = words(fork + 8 * (len(STAGE) + index * len(BRANCH)))
+    _in_turn(job_address, fork + 8 * branch[BRANCH.start], branch[BRANCH.stages], 1)
 
 
 def work(job_address: int) -> int:
@@ -111,6 +132,10 @@ def work(job_address: int) -> int:
             if not atomic_read(claim) and not atomic_swap(claim, 1):
                 task = parts * groups * chunk // chunks
                 last = parts * groups * (chunk + 1) // chunks
+        if not stage[STAGE.kernel]:
+            _run_branch(job_address, task)
+            task += 1
+            continue
         part = task // groups
         for tile in range(tiles * part // parts, tiles * (part + 1) // parts):
             column = (task % groups + tile % tiles_across) * tile_columns
@@ -124,7 +149,7 @@ def work(job_address: int) -> int:
                 elif slot[SLOT.place] == VALUE:
                     address = arguments + 8 * slot[SLOT.position]
                 else:
-                    address = job_address + JOB_BYTES + slot[SLOT.position]
+                    address = job[JOB_SCRATCH] + slot[SLOT.position]
                 address += slot[SLOT.offset]
                 rest = tile // tiles_across // tiles_in_rows
                 for level in range(outer):  # innermost first
