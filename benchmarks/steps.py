@@ -59,6 +59,11 @@ def resnets():
     return resnet("ogive"), resnet("BatchNorm"), (1, 28, 28)
 
 
+def channels_last(build):
+    *models, shape = build()
+    return *(model.to(memory_format=torch.channels_last) for model in models), shape
+
+
 # BatchNorm cannot train on one sample, so the smallest batch is 2.
 NARROW = [
     (f"`MLP`, {depth} × {width}", partial(mlps, width, depth), batch)
@@ -72,8 +77,10 @@ OTHERS = [
     ("`UnitLinear` and `BiasSELUNorm`, 64 × 64", partial(by_hand, UnitLinear, 64, 64), 64),
     ("plain CNN", cnns, 2),
     ("plain CNN", cnns, 64),
+    ("plain CNN, channels last", partial(channels_last, cnns), 64),
     ("ResNet", resnets, 2),
     ("ResNet", resnets, 256),
+    ("ResNet, channels last", partial(channels_last, resnets), 256),
 ]
 FLAX = [(12, 32, 32), (64, 64, 2), (64, 64, 128)]
 

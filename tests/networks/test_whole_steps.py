@@ -86,16 +86,72 @@ def test_products_of_any_size_agree_with_torch(dtype):
         assert_close(got, expected, rtol=allowed, atol=allowed)
 
 
-@pytest.mark.parametrize("sizes", [(300, 256, 3, 2), (3, 1, 2, 1), (20, 40, 1, 700)])
+@pytest.mark.parametrize(
+    "sizes", [(300, 256, 3, 2), (3, 1, 2, 1), (20, 40, 1, 700), (9, 21, 5, 37), (30, 7, 2, 259)]
+)
 def test_wide_inputs_single_layers_and_large_batches(sizes):
     fan_in, width, depth, batch = sizes
     model, x = MLP(fan_in, 2, width, depth, f="tanh").double(), torch.randn(batch, fan_in).double()
     nn.init.normal_(model.head.weight)
+    wrt = [x.requires_grad_(), *model.parameters()]
     got, expected = (
-        (y, torch.autograd.grad(y.sin().sum(), list(model.parameters())))
-        for y in (model(x), one_by_one(model)(x))
+        (y, torch.autograd.grad(y.sin().sum(), wrt)) for y in (model(x), one_by_one(model)(x))
     )
     assert_close(got, expected)
+    with torch.no_grad():
+        assert_close(model(x), expected[0])
+
+
+def test_gradients_do_not_depend_on_the_number_of_threads():
+    model, x, before = MLP(8, 2, 32, 8, f="tanh"), torch.randn(300, 8), torch.get_num_threads()
+    nn.init.normal_(model.head.weight)
+    results = []
+    try:
+        for threads in 1, 2, 3:
+            torch.set_num_threads(threads)
+            results.append(torch.autograd.grad(model(x).sin().sum(), list(model.parameters())))
+    finally:
+        torch.set_num_threads(before)
+    assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weight: weight.T.contiguous().T,
+        lambda weight: torch._neg_view(-weight),
+        lambda weight: weight.repeat_interleave(2, 1)[:, ::2],
+    ],
+)
+def test_the_same_weights_in_another_form_give_the_same_result(change):
+    model, x = mlp("tanh"), torch.randn(3, 5, dtype=torch.float64)
+    expected = model(x), model.hidden(x)
+    model.hidden[2].weight = nn.Parameter(change(model.hidden[2].weight.detach()))
+    assert_close((model(x), model.hidden(x)), expected)
+
+
+def test_convolutions_of_any_size_and_layout_agree_with_torch():
+    rng = random.Random(0)
+    for _ in range(60):
+        channels, batch = rng.choice([1, 4, 6]), rng.choice([1, 2, 9])
+        window, stride, padding = ([rng.randint(n, n + 2) for _ in "hw"] for n in (1, 1, 0))
+        options = {"bias": rng.random() < 0.5, "padding_mode": rng.choice(["zeros", "reflect"])}
+        sizes = channels, 5, tuple(window), tuple(stride), tuple(padding)
+        layout = rng.choice(layouts := [torch.contiguous_format] * 2 + [torch.channels_last])
+        ours, theirs = (
+            each(*sizes, **options).to(memory_format=layout) for each in (UnitConv2d, nn.Conv2d)
+        )
+        theirs.load_state_dict(ours.state_dict())
+        x = torch.randn(batch, channels, 7, 9).to(memory_format=rng.choice(layouts))
+        x.requires_grad_()
+        norms = ours.weight.flatten(1).norm(dim=1).view(-1, 1, 1, 1)
+        arrays = dict(ours.named_parameters(), weight=ours.weight / norms)
+        got, expected = (
+            (y, *torch.autograd.grad(y.sin().sum(), [x, *ours.parameters()]))
+            for y in (ours(x), torch.func.functional_call(theirs, arrays, x))
+        )
+        assert_close(got, expected, rtol=1e-4, atol=1e-4)
+        assert got[0].stride() == theirs(x).stride()
 
 
 def test_inference_follows_every_change_of_a_parameter():

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import ogive
 from ogive.formulas import activation
+from ogive.graph.program import Program
 from ogive.layers import arguments
 from ogive.layers.arguments import Function
+from ogive.memo import recent
 from ogive.statistics.tailor import tailor
 
 DEFAULT_ACTIVATION = "silu"
@@ -50,6 +52,16 @@ def _weighted_sum(x: Any, branch: Any, kept: Any = 1.0, added: Any = 1.0) -> Any
     return kept * x + added * branch
 
 
+@recent
+def residual_program(share: float) -> tuple[Program, float, float]:
+    """`residual` as a program of x, the branch's output and these two numbers."""
+    return _weighted_sum._family.program(("branch", "kept", "added")), *_weights(share)
+
+
+def _weights(share: float) -> tuple[float, float]:
+    return math.sqrt(1 - share), math.sqrt(share)
+
+
 def residual(x: Any, branch_output: Any, share: float) -> Any:
     """The sum of two uncorrelated signals of unit variance, weighted to have unit variance."""
     if branch_output.shape != x.shape:
@@ -57,7 +69,7 @@ def residual(x: Any, branch_output: Any, share: float) -> Any:
             f"The branch gave shape {tuple(branch_output.shape)}, which cannot be added to the "
             f"skipped {tuple(x.shape)}. Pass a `shortcut` that changes the shape in the same way."
         )
-    return _weighted_sum(x, branch_output, kept=math.sqrt(1 - share), added=math.sqrt(share))
+    return _weighted_sum(x, branch_output, *_weights(share))
 
 
 class Stack(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -13,8 +14,12 @@ from ogive.formulas import rows
 from ogive.frameworks.torch.autograd import apply_directly
 from ogive.frameworks.torch.kernels import PLAIN
 from ogive.frameworks.torch.private import is_eager
+from ogive.graph.program import Shape
+from ogive.layers.recipe import residual_program
 from ogive.layers.spec import Spec
 from ogive.memo import recent
+
+_MOST_SAMPLES, _MOST_PRODUCTS = 8, 1 << 21  # of a small convolution
 
 
 def applied(spec: Spec, x: Tensor, arrays: dict[str, Tensor], others: Sequence[Any] = ()) -> Any:
@@ -29,12 +34,54 @@ def applied(spec: Spec, x: Tensor, arrays: dict[str, Tensor], others: Sequence[A
 
 
 def unit_weights(weight: Tensor, centre: bool) -> Tensor | None:
-    """Those of a layer, or None if that takes the general way."""
+    """Those of a layer, in the layout of the raw ones; or None if that takes the general way."""
     if is_dynamo_compiling() or type(weight) not in PLAIN or not is_eager():
         return None
-    program, views = _for_unit_weights(weight.shape, centre)
+    program, views = _for_unit_weights(weight.shape, weight.stride(), centre)
     results = apply_directly(program, (weight,), views)
     return results[0] if results else None
+
+
+def residual(x: Any, added: Any, share: float) -> Tensor | None:
+    """`recipe.residual`, or None if that takes the general way."""
+    if is_dynamo_compiling() or not (type(x) is type(added) is Tensor and is_eager()):
+        return None
+    if x.is_nested or x.shape != added.shape or x.dtype is not added.dtype:
+        return None
+    program, *weights = residual_program(share)
+    results = apply_directly(program, (x, added, *weights))
+    return results[0] if results else None
+
+
+def small_convolution(
+    x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
+) -> Tensor | None:
+    """By torch's plain way, or None. Its usual choice, oneDNN, takes longer to prepare a small
+    convolution than that takes to compute one."""
+    if is_dynamo_compiling() or type(x) is not Tensor or not x.is_cpu or not is_eager():
+        return None
+    if dilation != (1, 1) or groups != 1 or type(padding) is not tuple or x.is_nested:
+        return None
+    if x.layout is not torch.strided or torch.is_autocast_enabled("cpu"):
+        return None
+    window = _small_window(x.shape, weight.shape, stride, (x.stride(), weight.stride()))
+    if window and x.dtype is weight.dtype is torch.float32:
+        return torch.ops.aten.thnn_conv2d(x, weight, window, bias, stride, padding)
+    return None
+
+
+@recent
+def _small_window(x: Shape, weight: Shape, stride: Shape, strides: tuple[Shape, ...]) -> Shape:
+    """Empty unless the convolution is small, and both operands are in C order. On others, that
+    way gives wrong gradients."""
+    if len(x) != 4 or x[1] != weight[1] or x[0] > _MOST_SAMPLES:
+        return ()
+    is_small = 0 < x[0] * x[2] * x[3] * prod(weight) <= _MOST_PRODUCTS * prod(stride)
+    return weight[2:] if is_small and strides == (_in_c_order(x), _in_c_order(weight)) else ()
+
+
+def _in_c_order(shape: Shape) -> Shape:
+    return tuple(prod(shape[i + 1 :]) for i in range(len(shape)))
 
 
 def product_in_inference(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
@@ -53,6 +100,9 @@ def product_in_inference(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
 
 
 @recent
-def _for_unit_weights(shape: Sequence[int], centre: bool) -> tuple[Any, Any]:
+def _for_unit_weights(shape: Shape, strides: Shape, centre: bool) -> Any:
     view = rows.weights_as_rows(tuple(shape), outputs_first=True)
+    if len(shape) > 3 and strides[1] == 1 and strides != _in_c_order(shape):  # channels last
+        window = tuple(range(2 - len(shape), 0))
+        view = view._replace(outer=(*shape[2:], shape[1]), gathered=(*window, 1 - len(shape)))
     return rows.unit_program(centre=centre), (view, view)

@@ -12,12 +12,13 @@ from ogive.formulas.rows import unit_program
 from ogive.frameworks.torch import chain, private
 from ogive.graph.chain import Chain
 from ogive.torch.activations import Normalized
+from ogive.torch.unit import UnitLinear
 
 
-def run_together(hidden: nn.Module, linear: type[nn.Module], x: Tensor) -> Tensor:
-    """`hidden(x)`, for pairs of a `linear` layer and a `Normalized` one."""
+def run_together(hidden: nn.Module, x: Tensor) -> Tensor:
+    """`hidden(x)`, for pairs of a `UnitLinear` and a `Normalized` one."""
     layers: list[Any] = list(hidden) if type(hidden) is nn.Sequential else []
-    if not layers or type(layers[0]) is not linear:
+    if not layers or type(layers[0]) is not UnitLinear:
         return hidden(x)
     fan_in, width = _sizes(layers[0])
     is_wide = fan_in * width > chain.MOST_WEIGHTS  # then the first pair runs on its own
@@ -25,7 +26,7 @@ def run_together(hidden: nn.Module, linear: type[nn.Module], x: Tensor) -> Tenso
         return hidden(x)
     if is_wide:
         x, layers = _in_turn(layers[:2], x), layers[2:]
-    parameters = _parameters(layers[::2], layers[1::2], linear)
+    parameters = _parameters(layers[::2], layers[1::2])
     if parameters and (not is_wide or chain.takes(x, width, width)):
         described = Chain(unit_program(centre=layers[0].centre), *layers[1].spec.as_program)
         if (y := chain.run(x, described, width, parameters)) is not None:
@@ -42,9 +43,9 @@ def _in_turn(layers: list[Any], x: Tensor) -> Tensor:
     return x
 
 
-def _parameters(linears: list[Any], norms: list[Any], linear: type[nn.Module]) -> list[Any]:
+def _parameters(linears: list[Any], norms: list[Any]) -> list[Any]:
     """Empty unless the layers are still pairs that differ only in their parameters' values."""
-    if len(linears) != len(norms) or {*map(type, linears)} != {linear}:
+    if len(linears) != len(norms) or {*map(type, linears)} != {UnitLinear}:
         return []
     if {*map(type, norms)} != {Normalized}:
         return []

@@ -24,7 +24,6 @@ MOST_WEIGHTS = 1 << 16  # in one layer
 _MOST_PRODUCTS = 1 << 24  # in one layer. Beyond these, Python's share is small.
 _DTYPES = (torch.float32, torch.float64)
 _PLAIN = frozenset(kernels.PLAIN)
-_requires_grad = operator.attrgetter("requires_grad")
 _traits = operator.attrgetter("dtype", "shape", "is_cpu")
 
 
@@ -45,15 +44,15 @@ def run(x: Tensor, chain: Chain, width: int, parameters: Sequence[Any]) -> Tenso
     `parameters` has each layer's weights, and then its arrays.
     """
     x, depth = x.resolve_neg().contiguous(), len(parameters) // (1 + chain.arrays)
-    if not _PLAIN.issuperset(map(type, parameters)):
-        return None
-    is_training = torch.is_grad_enabled() and any(map(_requires_grad, (x, *parameters)))
+    is_training = torch.is_grad_enabled() and (
+        x.requires_grad or any(type(each) in _PLAIN and each.requires_grad for each in parameters)
+    )
     launch = _launch(chain, x.dtype, x.shape, width, depth, is_training)
     if not (launch and (addresses := launch.addresses(parameters)) and x.data_ptr()):
         return None
     if not is_training:
         return launch.forward(x, addresses)[0]
-    return _apply((launch, addresses), x, *parameters)
+    return _apply(launch, addresses, x, *parameters)
 
 
 class _Launch:
@@ -69,6 +68,7 @@ class _Launch:
         self._call = ChainCall(chain, name, (prod(batch), fan_in), width, depth, training)
         shapes = [(width, fan_in), *arrays] + [(width, width), *arrays] * (depth - 1)
         self._expected = [(dtype, each, True) for each in shapes]
+        self._are_alike = private.likeness_to()
         self._new_x, self._new_y, self._new_kept, *self._new_gradients = (
             kernels.allocator(dense(name, each, range(len(each))), kernels.CPU)
             for each in (tuple(shape), (*batch, width), (self._call.kept_size,), *shapes)
@@ -76,14 +76,22 @@ class _Launch:
 
     def addresses(self, parameters: Sequence[Any]) -> list[int]:
         """Empty unless all are as planned, in C order."""
-        try:
-            if list(map(_traits, parameters)) != self._expected:
+        if not self._are_alike(*parameters):
+            if not self._fit(parameters):
                 return []
-            addresses = list(map(Tensor.data_ptr, parameters))
+            self._are_alike = private.likeness_to(parameters)
+        addresses = list(map(Tensor.data_ptr, parameters))
+        return addresses if all(addresses) else []
+
+    def _fit(self, parameters: Sequence[Any]) -> bool:
+        if not _PLAIN.issuperset(map(type, parameters)):
+            return False
+        try:
+            is_planned = list(map(_traits, parameters)) == self._expected
+            is_dense = is_planned and all(each.data_ptr() for each in parameters)
         except RuntimeError:  # it has no memory of its own, as a sparse tensor
-            return []
-        is_dense = all(map(Tensor.is_contiguous, parameters)) and all(addresses)
-        return addresses if is_dense and not any(map(Tensor.is_neg, parameters)) else []
+            return False
+        return is_dense and all(each.is_contiguous() and not each.is_neg() for each in parameters)
 
     def forward(self, x: Tensor, addresses: Sequence[int]) -> tuple[Tensor, Tensor]:
         y, kept = self._new_y(), self._new_kept()
@@ -108,23 +116,22 @@ def _launch(chain: Chain, *sizes: Any) -> _Launch | None:
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ready: tuple[_Launch, list[int]], x: Tensor, *parameters: Any) -> Tensor:
-        y, kept = ready[0].forward(x, ready[1])
-        ctx.ready = ready
+    def forward(ctx: Any, launch: _Launch, addresses: Any, x: Tensor, *parameters: Any) -> Tensor:
+        y, kept = launch.forward(x, addresses)
+        ctx.launch = launch
         ctx.save_for_backward(x, kept, *parameters)
         return y
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        (launch, addresses), (x, kept, *parameters) = ctx.ready, ctx.saved_tensors
-        if not is_dynamo_compiling() and _is_unobserved(cotangent, x, kept, *parameters):
-            if addresses != list(map(Tensor.data_ptr, parameters)):  # hooks have moved them
-                addresses = launch.addresses(parameters)
+        launch, (x, kept, *parameters) = ctx.launch, ctx.saved_tensors
+        if not is_dynamo_compiling() and _is_unobserved(cotangent, x, kept):
+            addresses = launch.addresses(parameters)  # which hooks may have changed
             tensors = x.contiguous(), kept.contiguous(), cotangent.resolve_neg().contiguous()
             fits = x.shape == launch.shape and x.dtype is kept.dtype is cotangent.dtype
             if addresses and fits and cotangent.data_ptr():
-                return None, *launch.backward(tensors, addresses, ctx.needs_input_grad[1])
-        return None, *_recorded_backward(launch.chain, cotangent, x, *parameters)
+                return None, None, *launch.backward(tensors, addresses, ctx.needs_input_grad[2])
+        return None, None, *_recorded_backward(launch.chain, cotangent, x, *parameters)
 
 
 _apply = private.bare_apply(_Node)

@@ -31,6 +31,7 @@ BY_NAME = {name: dtype for dtype, name in DTYPES.items()} | {"uint8": torch.uint
 
 CPU = torch.device("cpu")
 PLAIN = (Tensor, torch.nn.Parameter)
+_ONLY_PLAIN, _address = frozenset(PLAIN).issuperset, Tensor.data_ptr
 _NUMBER = (None,) * 4  # in place of a dtype, a shape, strides and a device
 
 
@@ -38,6 +39,25 @@ def prepare(
     program: Program, values: Sequence[Any], views: Views = ()
 ) -> tuple[Launch, list[Any]] | None:
     """A launch and the addresses for it, or None if no kernel can take the values as they are."""
+    if type(first := values[0]) not in PLAIN or first.is_nested:
+        return _look_up(program, values, views)
+    last = program.memo[_last_call](views, first.shape, len(values))
+    is_alike, launch = last
+    if is_alike(*values) and all(addresses := list(map(_address, values))):
+        return launch, addresses
+    if (ready := _look_up(program, values, views)) and _ONLY_PLAIN(map(type, values)):
+        last[:] = private.likeness_to(values), ready[0]
+    return ready
+
+
+def _last_call(program: Program, *key: Any) -> list[Any]:
+    """A place for a launch, and for the test of whether it fits."""
+    return [private.likeness_to(), None]
+
+
+def _look_up(
+    program: Program, values: Sequence[Any], views: Views
+) -> tuple[Launch, list[Any]] | None:
     signature: tuple[Any, ...] = (views,)  # with True for the CPU, which is quicker to look up
     arguments = []
     try:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -139,6 +139,17 @@ def shorten_backward(function: Any, backward: Callable[..., Any]) -> None:
     `function` changes, and whatever does not call it gets `function.backward`."""
     if _has_all(function, "_backward_cls"):
         function._backward_cls.apply = backward
+
+
+_TensorGuards = _find("torch._C._dynamo.guards:TensorGuards")
+
+
+def likeness_to(tensors: Sequence[Tensor] = ()) -> Callable[..., bool]:
+    """A test that as many values are like these tensors in all but their entries. It may wrongly
+    say no. It is Dynamo's own, and ten times as fast as reading their attributes."""
+    if not (tensors and _TensorGuards):
+        return lambda *_: False
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def _public_empty(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:

@@ -15,7 +15,7 @@ from ogive.torch.converting.calibrating import calibrate
 from ogive.torch.converting.fixed import FixedNorm, Plan, absolute
 from ogive.torch.converting.planning import Planner, children, is_layer
 from ogive.torch.converting.watching import Call, Snapshot, Step, trial, watch
-from ogive.torch.networks import UNIT_CLASSES, as_plain, as_unit, orthogonal_rows
+from ogive.torch.unit import UNIT_CLASSES, as_plain, as_unit, orthogonal_rows
 
 _STOCK = (nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward)
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)

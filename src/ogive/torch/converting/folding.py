@@ -16,7 +16,8 @@ from ogive.torch.activations import Activation, Normalized
 from ogive.torch.converting.fixed import FixedNorm, keywords
 from ogive.torch.converting.folded import Folded, FoldedBeforeCall
 from ogive.torch.converting.neighbours import Neighbours, neighbours
-from ogive.torch.networks import MLP, UNIT_CLASSES, ZeroLinear, as_plain
+from ogive.torch.networks import MLP, ZeroLinear
+from ogive.torch.unit import UNIT_CLASSES, as_plain
 
 Affine = tuple[Tensor, Tensor]  # a gain and a shift for each channel, in float64 on the CPU
 

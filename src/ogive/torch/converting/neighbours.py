@@ -11,7 +11,7 @@ from ogive.frameworks.torch.private import have_hooks, own_parameters
 from ogive.torch.base import FormulaLayer
 from ogive.torch.converting.fixed import FixedNorm, absolute
 from ogive.torch.converting.watching import trial
-from ogive.torch.networks import UNIT_CLASSES
+from ogive.torch.unit import UNIT_CLASSES
 
 _NO_CHANGE = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)  # in evaluation
 

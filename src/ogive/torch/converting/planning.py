@@ -11,7 +11,7 @@ from ogive.frameworks.torch.private import have_hooks
 from ogive.torch.converting.absorbing import Rectifier
 from ogive.torch.converting.fixed import FixedNorm, Plan, relative
 from ogive.torch.converting.watching import Call, Step, watch
-from ogive.torch.networks import UNIT_CLASSES
+from ogive.torch.unit import UNIT_CLASSES
 
 _FEWEST_TO_CENTRE = 4  # input channels in a group. Fewer would lose too much of their rank.
 
