@@ -13,6 +13,7 @@ from ogive.torch.backend import effects, examples, hidden, nested, private, regi
 from ogive.torch.backend.calls import Fused, Repeatable
 from ogive.torch.backend.effects import Effects
 from ogive.torch.backend.examples import example, name_of
+from ogive.torch.backend.losses import CrossEntropy, is_large_cross_entropy
 from ogive.torch.backend.steps import Step, step_for
 from ogive.torch.backend.tape import Tape
 
@@ -63,7 +64,7 @@ def _rewritten(module: fx.GraphModule) -> Callable[..., Any]:
     steps = {node: step for node in graph.nodes if _has_kernels(node) and (step := step_for(node))}
     partition = regions.Partition(steps, found)
 
-    calls: dict[fx.Node, Fused | Repeatable] = {
+    calls: dict[fx.Node, Fused | Repeatable | CrossEntropy] = {
         region.root: Fused(region, steps, found) for region in partition.regions
     }
     inside = {node for region in partition.regions for node in region.members[:-1]}
@@ -73,7 +74,9 @@ def _rewritten(module: fx.GraphModule) -> Callable[..., Any]:
         if is_left and _is_repeatable(node, steps.get(node), found):
             calls[node] = Repeatable(node, found)
     needs_tape = is_training and any(examples.entries(node) >= regions.LARGE for node in calls)
-    summary = report.summarize(partition)
+    losses = list(filter(is_large_cross_entropy, graph.nodes))
+    calls |= {node: CrossEntropy(node, found) for node in losses}
+    summary = report.summarize(partition, losses)
 
     with graph.inserting_before(next(iter(graph.nodes))):
         tape = graph.placeholder("tape")

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 if TYPE_CHECKING:
     from ogive.torch.backend.regions import Partition
@@ -107,10 +107,11 @@ def _state_restored(model: Any) -> Iterator[None]:
             buffer.data.copy_(before)
 
 
-def summarize(partition: Partition) -> Summary:
+def summarize(partition: Partition, losses: Sequence[fx.Node]) -> Summary:
     from ogive.torch.backend.effects import plain_name
 
-    fused = (" ".join(map(plain_name, region.members)) for region in reversed(partition.regions))
+    groups = [region.members for region in reversed(partition.regions)] + [(n,) for n in losses]
+    fused = (" ".join(map(plain_name, members)) for members in groups)
     left = (f"{plain_name(node)}: {why}" for node, why in reversed(partition.left.items()) if why)
     return Summary(collections.Counter(fused), collections.Counter(left))
 
