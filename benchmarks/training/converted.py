@@ -18,25 +18,27 @@ def from_scratch(network: str, data: str, batch: int, steps: int) -> Case:
 
 def fine_tuning() -> Case:
     starts = {
-        "BatchNorm": [Start({}, 1e-3)],
+        "BatchNorm": [Start({}, 3e-3)],
         "GroupNorm": [Start({"groups": 32}, 1e-3)],
         "ogive": [Start({}, 3e-4)],
     }
     title, data = "pretrained ResNet-18, batch 4", "Fashion-MNIST, fewer to test"
-    return Case(title, "zoo", {"network": "ResNet-18"}, 4, 150, starts, data)
+    return Case(title, "zoo", {"network": "ResNet-18"}, 4, 250, starts, data)
 
 
-def private() -> Case:
-    starts = {method: [Start({}, 1e-2)] for method in ("Opacus's fixer", "ogive")}
-    sizes = {"network": "ResNet"}
-    return Case("ResNet, ε = 3", "zoo", sizes, 256, 80, starts, optimizer="private Adam")
+def private(network: str) -> Case:
+    starts = {method: [Start({}, 3e-2)] for method in ("Opacus's fixer", "ogive")}
+    if network == "ResNet":  # timm starts a branch's last scale at 0, and the fixer resets it to 1
+        starts["ogive"].append(Start({"reset_scales": True}, 3e-2))
+    title, sizes = f"{network}, ε = 3", {"network": network}
+    return Case(title, "zoo", sizes, 256, 80, starts, optimizer="private Adam")
 
 
 CONVERTED = {
     "convert-32": [from_scratch(network, data, 32, 400) for data in DATA for network in NETWORKS],
     "convert-2": [from_scratch(network, data, 2, 1000) for data in DATA for network in NETWORKS],
     "convert-pretrained": [fine_tuning()],
-    "convert-private": [private()],
+    "convert-private": [private(network) for network in NETWORKS],
 }
 
 

@@ -50,9 +50,13 @@ def pretrained() -> nn.Module:
 NETWORKS = {"ResNet": resnet, "MobileNet": mobilenet, "DenseNet": densenet, "ResNet-18": pretrained}
 
 
-def build(method: str, batch: torch.Tensor, *, network: str, **options: Any) -> nn.Module:
+def build(
+    method: str, batch: torch.Tensor, *, network: str, reset_scales: bool = False, **options: Any
+) -> nn.Module:
     """`batch` is for `convert`. If its images are one row high, so are the network's windows."""
     model = NETWORKS[network]()
+    for _, norm in _norms(model) if reset_scales else ():
+        nn.init.ones_(norm.weight)
     if batch.shape[2] == 1:
         _flatten_windows(model)
     if method == "ogive":
