@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from benchmarks.speed.timing import settle_allocator
+
 
 def wavelet(x: Tensor) -> Tensor:
     """A formula of a user's own."""
@@ -54,6 +56,7 @@ def main() -> None:
     parser.add_argument("--depth", type=int, default=4)
     parser.add_argument("--steps", type=int, default=21)
     given = parser.parse_args()
+    settle_allocator()
     print(
         "| activation | eager, ms | faster by | difference in a gradient |\n" + "| --- " * 4 + "|"
     )

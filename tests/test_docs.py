@@ -44,6 +44,17 @@ def test_links_lead_to_files():
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
 
 
+def test_links_lead_to_headings():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.+)", read(page), re.MULTILINE)
+        return [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+    links = [(p, *link) for p in PAGES for link in re.findall(r"\]\(([\w./-]*)#(.+?)\)", read(p))]
+    assert links
+    for page, name, anchor in links:
+        assert anchor in anchors(page.parent / name if name else page), page.name
+
+
 def test_the_gallery_is_up_to_date():
     assert read(ROOT / "docs/gallery.md") == gallery.page(), "run `make gallery`"
 

@@ -229,8 +229,8 @@ def test_a_change_to_a_hidden_layer_takes_effect(change):
 def pair(kind):
     torch.manual_seed(0)
     if kind == "rows":
-        return Normalized("silu", 8, axis=-1), UnitLinear(8, 3), torch.randn(2, 2048, 8)
-    x = torch.randn(4, 8, 32, 32).contiguous(memory_format=torch.channels_last)
+        return Normalized("silu", 8, axis=-1), UnitLinear(8, 3), torch.randn(2, 4096, 8)
+    x = torch.randn(8, 8, 32, 32).contiguous(memory_format=torch.channels_last)
     return Activation("snake", 8), UnitConv2d(8, 3, 3), x
 
 

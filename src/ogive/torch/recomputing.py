@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from ogive.frameworks.torch import private
+from ogive.frameworks.torch.saved import Saved
 from ogive.layers.spec import Spec
 from ogive.torch.shortcuts import applied
 
-_FEWEST_ENTRIES = 1 << 15  # below it, the bookkeeping would cost more than a pass
+_FEWEST_ENTRIES = 1 << 16  # below it, the bookkeeping would slow a step by a tenth
 
 
 class _Recipe(NamedTuple):
@@ -43,25 +44,24 @@ def without_keeping(y: Tensor, layer: Callable[..., Any], *args: Any) -> Any:
     recipe = _recipes.get(id(y)) if _is_worth_it(y) else None
     if recipe is None or recipe.versions != _versions(y, recipe.x, *recipe.arrays.values()):
         return layer(y, *args)
-    # Only the innermost hooks count, so a user's own, as for checkpointing, are called from ours.
-    pack, unpack = private.saved_tensors_hooks(False) or (_checked, _unchecked)
+    hooks = private.saved_tensors_hooks(False)
     address, (spec, x, arrays, *_) = y.data_ptr(), recipe
     inputs = [x]  # which the hooks must let go of, as they live as long as the graph
-    held = [_checked(array) for array in arrays.values()]
+    held = list(map(Saved, arrays.values()))
 
-    def pack_recipe(saved: Tensor) -> tuple[Any, Any]:
+    def pack_recipe(saved: Tensor) -> tuple[Saved, Any]:
         if saved.data_ptr() != address:
-            return pack(saved), None
-        return pack(inputs[0]), (saved.shape, saved.stride(), inputs[0].stride())
+            return Saved(saved, hooks), None
+        return Saved(inputs[0], hooks), (saved.shape, saved.stride(), inputs[0].stride())
 
-    def unpack_recipe(packed: tuple[Any, Any]) -> Tensor:
-        saved, layout = unpack(packed[0]), packed[1]
+    def unpack_recipe(packed: tuple[Saved, Any]) -> Tensor:
+        saved, layout = packed[0].get(), packed[1]
         if layout is None:
             return saved
         if saved.stride() != layout[2]:  # the output's layout follows the input's
             saved = saved.new_empty_strided(saved.shape, layout[2]).copy_(saved)
         for each in held:
-            _unchecked(each)
+            each.get()  # which refuses a changed one
         with torch.enable_grad():  # the same route as before gives the same bits
             return applied(spec, saved.detach(), arrays).detach().as_strided(*layout[:2])
 
@@ -82,18 +82,3 @@ def _is_worth_it(y: Any) -> bool:
 
 def _versions(*tensors: Tensor) -> list[int]:
     return list(map(private.version, tensors))
-
-
-def _checked(tensor: Tensor) -> tuple[Tensor, int]:
-    """Under hooks, autograd itself does not notice a change in place."""
-    return tensor.detach(), private.version(tensor)
-
-
-def _unchecked(packed: tuple[Tensor, int]) -> Tensor:
-    tensor, version = packed
-    if private.version(tensor) != version:
-        raise RuntimeError(
-            "a tensor that is needed for gradient computation has been modified by an inplace "
-            "operation. Change a copy of it, or change it after the backward pass."
-        )
-    return tensor

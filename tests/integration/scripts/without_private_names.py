@@ -63,7 +63,7 @@ WAYS = [
 def check_network():
     from ogive.torch import MLP
 
-    for batch in 4, 1 << 13:  # one node for all layers, and inputs that are computed again
+    for batch in 4, 1 << 14:  # one node for all layers, and inputs that are computed again
         model, x = MLP(3, 2, 4, 4).double(), torch.randn(batch, 3).double()
         got = torch.autograd.grad(model(x).sum(), list(model.parameters()))
         one_by_one = mock.patch("ogive.frameworks.torch.chain.MOST_WEIGHTS", 0)

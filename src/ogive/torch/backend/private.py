@@ -7,7 +7,6 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch._subclasses import FakeTensorMode as FakeTensorMode
 from torch.nn.attention import SDPBackend
@@ -41,11 +40,6 @@ def expression(number: Any) -> Hashable:
         return number
     found = number.node.expr
     return found if found.free_symbols else int(found) if found.is_Integer else float(found)
-
-
-def version(tensor: Tensor) -> int:
-    """How often it has been changed in place. Tensors of inference mode do not count."""
-    return 0 if tensor.is_inference() else shared.version(tensor)
 
 
 safe_softmax = torch.ops.aten._safe_softmax.default  # 0 for a row of only −∞

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ogive.frameworks.torch.kernels import PLAIN
 from ogive.frameworks.torch.private import saved_tensors_hooks
-from ogive.torch.backend import private
+from ogive.frameworks.torch.saved import Saved, version
 
 _LONGEST_CHAIN = 4  # of recipes, whose results are all in memory when the last is followed
 
@@ -73,27 +73,27 @@ class Tape:
     def _recipe_for(self, tensor: Tensor, storage: Any) -> _Recipe | None:
         recipe = self._recipes.get(storage)
         is_same = recipe and (recipe.version, recipe.dtype) == (
-            private.version(tensor),
+            version(tensor),
             tensor.dtype,
         )
         return recipe if is_same and not (tensor.is_neg() or tensor.is_conj()) else None
 
-    def _pack(self, tensor: Tensor) -> _View | _Kept:
+    def _pack(self, tensor: Tensor) -> _View | Saved:
         if _is_dense(tensor):
             storage = tensor.untyped_storage()
             if (recipe := self._recipe_for(tensor, storage)) and recipe.is_valid():
                 recipe.keep_sources(self._keep)
                 return _View(recipe, tensor)
             return self._keep(tensor)
-        return _Kept(tensor, self._outer)
+        return Saved(tensor, self._outer)
 
-    def _keep(self, tensor: Tensor) -> _Kept:
+    def _keep(self, tensor: Tensor) -> Saved:
         self._kept[tensor.untyped_storage()] = self.count = self.count + 1
-        return _Kept(tensor, self._outer)
+        return Saved(tensor, self._outer)
 
 
 @torch.compiler.disable
-def _unpack(packed: _View | _Kept) -> Tensor:
+def _unpack(packed: _View | Saved) -> Tensor:
     return packed.get()
 
 
@@ -101,32 +101,11 @@ def _is_dense(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN and tensor.layout is torch.strided and not tensor.is_nested
 
 
-class _Kept:
-    def __init__(self, tensor: Tensor, hooks: Any) -> None:
-        self._unpack = hooks and hooks[1]
-        if hooks:
-            self._packed = hooks[0](tensor)
-        else:  # a result that held its own node would never be freed
-            self._packed = tensor if tensor.grad_fn is None else tensor.detach()
-            self._version = private.version(tensor)
-
-    def get(self) -> Tensor:
-        if self._unpack:
-            return self._unpack(self._packed)
-        if private.version(self._packed) != self._version:  # under hooks, autograd does not check
-            raise RuntimeError(
-                f"a tensor of shape {tuple(self._packed.shape)} that is needed for gradient "
-                "computation has been modified by an inplace operation. Change a copy of it, or "
-                "change it after the backward pass."
-            )
-        return self._packed
-
-
 class _Pending:
     """An argument of a recipe that nothing has asked for yet."""
 
     def __init__(self, tensor: Tensor, needs_copy: bool) -> None:
-        self.tensor, self.needs_copy, self.version = tensor, needs_copy, private.version(tensor)
+        self.tensor, self.needs_copy, self.version = tensor, needs_copy, version(tensor)
 
 
 class _View:
@@ -146,7 +125,7 @@ class _Recipe:
     def __init__(
         self, result: Tensor, compute: Callable[..., Tensor], sources: list[Any], depth: int
     ) -> None:
-        self.version, self.dtype, self.depth = private.version(result), result.dtype, depth
+        self.version, self.dtype, self.depth = version(result), result.dtype, depth
         self._layout, self._compute, self._sources = (
             (result.shape, result.stride()),
             compute,
@@ -156,13 +135,13 @@ class _Recipe:
 
     def is_valid(self) -> bool:
         return all(
-            private.version(each.tensor) == each.version
+            version(each.tensor) == each.version
             if type(each) is _Pending
             else type(each) is not _View or each.recipe.is_valid()
             for each in self._sources
         )
 
-    def keep_sources(self, keep: Callable[[Tensor], _Kept]) -> None:
+    def keep_sources(self, keep: Callable[[Tensor], Saved]) -> None:
         for i, each in enumerate(self._sources):
             if type(each) is _Pending:
                 tensor = each.tensor
@@ -173,7 +152,7 @@ class _Recipe:
     def get(self) -> Tensor:
         sources = self._sources
         if self._result is None:
-            arguments = [each.get() if type(each) in (_View, _Kept) else each for each in sources]
+            arguments = [each.get() if type(each) in (_View, Saved) else each for each in sources]
             with torch.no_grad():
                 result = self._compute(*arguments)
                 if result.stride() != self._layout[1] or result.storage_offset():
