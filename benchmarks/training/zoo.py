@@ -68,6 +68,7 @@ def build(
     elif method == "Opacus's fixer":
         from opacus.validators import ModuleValidator
 
+        _split_fused_norms(model)
         model = ModuleValidator.fix(model)
         _never_in_place(model)
     return model
@@ -109,6 +110,13 @@ def _use_selu(model: nn.Module) -> None:
             rows = nn.functional.normalize(layer.weight.data.flatten(1))
             layer.weight.data = rows.view_as(layer.weight)
             layer.bias = nn.Parameter(torch.zeros(layer.out_channels))
+
+
+def _split_fused_norms(model: nn.Module) -> None:
+    """Opacus's fixer does not know timm's norms that hold their activation."""
+    for path, old in _norms(model):
+        if hasattr(old, "act"):
+            model.set_submodule(path, nn.Sequential(nn.BatchNorm2d(old.num_features), old.act))
 
 
 def _never_in_place(model: nn.Module) -> None:
