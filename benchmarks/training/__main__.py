@@ -70,7 +70,7 @@ def _side_by_side(pool: Executor, store: Store, cases: list[Case]) -> str:
     """Test accuracy, with a column for each method."""
     pending = [[pool.submit(search, store, case, m) for m in case.starts] for case in cases]
     rows = [
-        [case.title, *(_cells(future.result())[2] for future in futures)]
+        [case.title, *(_accuracy(future.result()) for future in futures)]
         for case, futures in zip(cases, pending, strict=True)
     ]
     return _table(["test accuracy, %", *cases[0].starts], rows)
@@ -89,9 +89,12 @@ def _high_rates(pool: Executor, store: Store, cases: list[Case]) -> str:
 def _cells(outcome: Outcome) -> list[str]:
     options, rate = outcome.start
     start = ", ".join(name if value is True else value for name, value in options.items())
-    accuracies = [result.test_accuracy for result in outcome.results]
     losses = [result.test_loss for result in outcome.results]
-    return [start or "default", f"{rate:g}", _spread(accuracies, 1), _spread(losses, 3)]
+    return [start or "default", f"{rate:g}", _accuracy(outcome), _spread(losses, 3)]
+
+
+def _accuracy(outcome: Outcome) -> str:
+    return _spread([result.test_accuracy for result in outcome.results], 1)
 
 
 def _spread(values: list[float], digits: int) -> str:
