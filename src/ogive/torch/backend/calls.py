@@ -19,7 +19,7 @@ from ogive.targets import geometry
 from ogive.torch.backend import examples, masks, passes
 from ogive.torch.backend.effects import Effects
 from ogive.torch.backend.examples import example, sizes
-from ogive.torch.backend.passes import Plan, Recorded, Sums
+from ogive.torch.backend.passes import Plan, Sums
 from ogive.torch.backend.probing import Arguments
 from ogive.torch.backend.regions import Region
 from ogive.torch.backend.steps import NOISE, Operand, Step, sums_of_batch_norm
@@ -159,7 +159,7 @@ class Fused:
                 if each.needs_copy and i in self._plan.kept(wanted):
                     values[i] = values[i].clone()
             found: list[Sums | None] = []
-            (result,), (sums,) = Recorded.apply(self._plan, found, *values), found
+            (result,), (sums,) = passes.record(self._plan, found, *values), found
         else:
             (result,), sums = self._plan.run(values)
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ogive.frameworks.torch import autograd, kernels, routes
+from ogive.frameworks.torch import autograd, kernels, private, routes
 from ogive.frameworks.torch.kept import Dropped
 from ogive.graph import ops
 from ogive.graph.calls import inline_calls, inline_undeclared
@@ -126,7 +126,7 @@ class Plan:
             return _node_by_node(self, values)
         if is_plain(values):
             with contextlib.suppress(TraceError):  # its own derivative is too large to trace
-                return Recorded.apply(self, [], *values)
+                return record(self, [], *values)
             return _node_by_node(self, values)
         if self._whole:
             return _dispatch(self._whole, values)
@@ -279,7 +279,7 @@ def _node_by_node(plan: Plan, values: Sequence[Any]) -> list[Tensor]:
     ]
 
 
-class Recorded(torch.autograd.Function):
+class _Recorded(torch.autograd.Function):
     """`plan.run(values)`. The sums are appended to `found`."""
 
     @staticmethod
@@ -326,3 +326,7 @@ class Recorded(torch.autograd.Function):
             for i, result in zip(vjp.source.shaped_as, results, strict=True):
                 gradients[i] = result
         return None, None, *gradients
+
+
+record = private.bare_apply(_Recorded)  # for values that are plain
+private.shorten_backward(_Recorded, _Recorded.backward)

@@ -22,6 +22,7 @@ from ogive.torch.backend.steps import Step
 LARGE = 1 << 14  # entries. With fewer, the time of an operation is mostly that of calling it.
 _SMALLEST = 1 << 8
 _LEAST_COST_IF_SMALL = 5
+_LEAST_TO_BEAT_RESULT = 1 << 17  # entries, where torch has the slope from the result, as for tanh
 _MOST_STEPS = 32  # which keeps higher derivatives quick to compile
 
 
@@ -77,7 +78,8 @@ class Partition:
         cost, entries = sum(step.cost for step in steps), examples.entries(region.frame)
         if entries < LARGE and (entries < _SMALLEST or cost < _LEAST_COST_IF_SMALL):
             return "its tensors are small"
-        if cost == 1 and _is_plain(steps[0]):
+        is_cheap = steps and steps[0].saves_result and entries < _LEAST_TO_BEAT_RESULT
+        if cost == 1 and (is_cheap or _is_plain(steps[0])):
             return "it stands alone, and torch is as fast"
         return None
 
