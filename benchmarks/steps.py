@@ -73,6 +73,7 @@ NARROW = [
 OTHERS = [
     ("`MLP`, 16 × 256", partial(mlps, 256, 16), 64),
     ("`MLP`, 16 × 256", partial(mlps, 256, 16), 2048),
+    ("`MLP`, 4 × 1024", partial(mlps, 1024, 4), 2),
     ("`nn.Linear` and `BiasSELUNorm`, 64 × 64", partial(by_hand, plain_linear, 64, 64), 64),
     ("`UnitLinear` and `BiasSELUNorm`, 64 × 64", partial(by_hand, UnitLinear, 64, 64), 64),
     ("plain CNN", cnns, 2),
