@@ -154,6 +154,13 @@ def test_convolutions_of_any_size_and_layout_agree_with_torch():
         assert got[0].stride() == theirs(x).stride()
 
 
+@pytest.mark.parametrize("stride", [2, [2, 2], (2,)])
+def test_a_stride_may_be_assigned_in_any_form_that_torch_takes(stride):
+    layer, x = UnitConv2d(2, 3, 3), torch.randn(2, 2, 9, 9)
+    expected, layer.stride = layer(x)[..., ::2, ::2], stride
+    assert_close(layer(x), expected)
+
+
 def test_inference_follows_every_change_of_a_parameter():
     model, x = MLP(5, 2, 64, 4, f="tanh").double().eval(), torch.randn(3, 5).double()
     with torch.no_grad():

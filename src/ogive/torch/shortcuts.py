@@ -60,9 +60,10 @@ def small_convolution(
     convolution than that takes to compute one."""
     if is_dynamo_compiling() or type(x) is not Tensor or not x.is_cpu or not is_eager():
         return None
-    if dilation != (1, 1) or groups != 1 or type(padding) is not tuple or x.is_nested:
+    are_pairs = type(stride) is type(padding) is tuple and len(stride) == len(padding) == 2
+    if not are_pairs or dilation != (1, 1) or groups != 1:
         return None
-    if x.layout is not torch.strided or torch.is_autocast_enabled("cpu"):
+    if x.is_nested or x.layout is not torch.strided or torch.is_autocast_enabled("cpu"):
         return None
     window = _small_window(x.shape, weight.shape, stride, (x.stride(), weight.stride()))
     if window and x.dtype is weight.dtype is torch.float32:
