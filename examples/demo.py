@@ -4,7 +4,7 @@ import argparse
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import psutil
@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import Tensor, nn
-from tqdm import trange
+from tqdm import tqdm
 
 from ogive.torch import MLP, BiasSELUNorm, UnitLinear
 
@@ -73,7 +73,8 @@ def standardized_digits() -> list[Tensor]:
     return [*inputs, torch.tensor(y), torch.tensor(y_test)]
 
 
-def train(name: str, batch: int, steps: int, digits: list[Tensor]) -> History:
+def train(name: str, batch: int, steps: int, digits: list[Tensor]) -> Iterator[History]:
+    """Pauses twenty times, and gives its history so far."""
     x, x_test, y, y_test = digits
     torch.manual_seed(0)
     batches = torch.randint(len(y), (steps, batch))
@@ -85,8 +86,7 @@ def train(name: str, batch: int, steps: int, digits: list[Tensor]) -> History:
         lambda step: min(1, 10 * step / steps) * math.cos(math.pi / 2 * step / steps) ** 2,
     )
     accuracies, seconds = {}, []
-    progress = trange(1, steps + 1, desc=f"{name:18} batch {batch:2}", ncols=100, mininterval=0.5)
-    for step, rows in zip(progress, batches, strict=True):
+    for step, rows in enumerate(batches, 1):
         started = time.perf_counter()
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
@@ -95,8 +95,15 @@ def train(name: str, batch: int, steps: int, digits: list[Tensor]) -> History:
         schedule.step()
         if step % math.ceil(steps / 20) == 0 or step == steps:
             accuracies[step] = accuracy(model, x_test, y_test)
-            progress.set_postfix_str(f"test {accuracies[step]:.1f}%", refresh=False)
-    return History(accuracies, 1000 * statistics.median(seconds))
+            yield History(accuracies, 1000 * statistics.median(seconds))
+
+
+def train_all(batch: int, steps: int, digits: list[Tensor]) -> dict[str, History]:
+    """The networks take turns, so that a change in the machine's speed hits all alike."""
+    rounds = zip(*(train(name, batch, steps, digits) for name in NETWORKS), strict=True)
+    count = math.ceil(steps / math.ceil(steps / 20))
+    *_, last = tqdm(rounds, f"Training at batch {batch:2}", count, ncols=80)
+    return dict(zip(NETWORKS, last, strict=True))
 
 
 def megabytes_kept(x: Tensor) -> dict[tuple[str, int], float]:
@@ -153,8 +160,7 @@ def main() -> None:
     digits = standardized_digits()
     kept = megabytes_kept(digits[0])
     histories = {
-        batch: {name: train(name, batch, options.steps or steps, digits) for name in NETWORKS}
-        for batch, steps in STEPS.items()
+        batch: train_all(batch, options.steps or steps, digits) for batch, steps in STEPS.items()
     }
     print(f"\n{'network':20}{'batch':>6}{'test accuracy':>15}{'time per step':>15}{'memory':>11}")
     for batch, by_name in histories.items():
