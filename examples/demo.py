@@ -73,8 +73,14 @@ def standardized_digits() -> list[Tensor]:
     return [*inputs, torch.tensor(y), torch.tensor(y_test)]
 
 
+def pauses(steps: int) -> list[int]:
+    """The steps after which a network is tested: about twenty, and always the last."""
+    interval = math.ceil(steps / 20)
+    return [*range(interval, steps, interval), steps]
+
+
 def train(name: str, batch: int, steps: int, digits: list[Tensor]) -> Iterator[History]:
-    """Pauses twenty times, and gives its history so far."""
+    """At each pause, it gives its history so far."""
     x, x_test, y, y_test = digits
     torch.manual_seed(0)
     batches = torch.randint(len(y), (steps, batch))
@@ -85,7 +91,7 @@ def train(name: str, batch: int, steps: int, digits: list[Tensor]) -> Iterator[H
         optimizer,
         lambda step: min(1, 10 * step / steps) * math.cos(math.pi / 2 * step / steps) ** 2,
     )
-    accuracies, seconds = {}, []
+    accuracies, seconds, tested = {}, [], pauses(steps)
     for step, rows in enumerate(batches, 1):
         started = time.perf_counter()
         optimizer.zero_grad()
@@ -93,7 +99,7 @@ def train(name: str, batch: int, steps: int, digits: list[Tensor]) -> Iterator[H
         optimizer.step()
         seconds.append(time.perf_counter() - started)
         schedule.step()
-        if step % math.ceil(steps / 20) == 0 or step == steps:
+        if step in tested:
             accuracies[step] = accuracy(model, x_test, y_test)
             yield History(accuracies, 1000 * statistics.median(seconds))
 
@@ -101,8 +107,7 @@ def train(name: str, batch: int, steps: int, digits: list[Tensor]) -> Iterator[H
 def train_all(batch: int, steps: int, digits: list[Tensor]) -> dict[str, History]:
     """The networks take turns, so that a change in the machine's speed hits all alike."""
     rounds = zip(*(train(name, batch, steps, digits) for name in NETWORKS), strict=True)
-    count = math.ceil(steps / math.ceil(steps / 20))
-    *_, last = tqdm(rounds, f"Training at batch {batch:2}", count, ncols=80)
+    *_, last = tqdm(rounds, f"Training at batch {batch:2}", len(pauses(steps)), ncols=80)
     return dict(zip(NETWORKS, last, strict=True))
 
 

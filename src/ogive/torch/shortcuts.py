@@ -18,6 +18,7 @@ from ogive.graph.program import Shape
 from ogive.layers.recipe import residual_program
 from ogive.layers.spec import Spec
 from ogive.memo import recent
+from ogive.targets.geometry import dense
 
 _MOST_SAMPLES, _MOST_PRODUCTS = 8, 1 << 21  # of a small convolution
 
@@ -82,7 +83,7 @@ def _small_window(x: Shape, weight: Shape, stride: Shape, strides: tuple[Shape, 
 
 
 def _in_c_order(shape: Shape) -> Shape:
-    return tuple(prod(shape[i + 1 :]) for i in range(len(shape)))
+    return dense("", shape, range(len(shape))).strides
 
 
 def product_in_inference(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:

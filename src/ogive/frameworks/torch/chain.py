@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ogive.frameworks.torch import autograd, kernels, private
+from ogive.frameworks.torch.kernels import PLAIN
 from ogive.graph.chain import Chain
 from ogive.graph.program import Program, Shape
 from ogive.targets.geometry import dense
@@ -23,13 +24,12 @@ from ogive.targets.geometry import dense
 MOST_WEIGHTS = 1 << 16  # in one layer
 _MOST_PRODUCTS = 1 << 24  # in one layer. Beyond these, Python's share is small.
 _DTYPES = (torch.float32, torch.float64)
-_PLAIN = frozenset(kernels.PLAIN)
 _traits = operator.attrgetter("dtype", "shape", "is_cpu")
 
 
 def takes(x: Tensor, fan_in: int, width: int) -> bool:
     """Whether a layer of this size gains on x, and nothing could tell the difference."""
-    if torch.compiler.is_compiling() or type(x) not in kernels.PLAIN or not private.is_eager():
+    if torch.compiler.is_compiling() or type(x) not in PLAIN or not private.is_eager():
         return False
     if not x.is_cpu or x.dtype not in _DTYPES or x.layout is not torch.strided or x.is_nested:
         return False
@@ -45,7 +45,7 @@ def run(x: Tensor, chain: Chain, width: int, parameters: Sequence[Any]) -> Tenso
     """
     x, depth = x.resolve_neg().contiguous(), len(parameters) // (1 + chain.arrays)
     is_training = torch.is_grad_enabled() and (
-        x.requires_grad or any(type(each) in _PLAIN and each.requires_grad for each in parameters)
+        x.requires_grad or any(type(each) in PLAIN and each.requires_grad for each in parameters)
     )
     launch = _launch(chain, x.dtype, x.shape, width, depth, is_training)
     if not (launch and (addresses := launch.addresses(parameters)) and x.data_ptr()):
@@ -84,7 +84,7 @@ class _Launch:
         return addresses if all(addresses) else []
 
     def _fit(self, parameters: Sequence[Any]) -> bool:
-        if not _PLAIN.issuperset(map(type, parameters)):
+        if not PLAIN.issuperset(map(type, parameters)):
             return False
         try:
             is_planned = list(map(_traits, parameters)) == self._expected
@@ -141,7 +141,7 @@ private.shorten_backward(_Node, _Node.backward)
 def _is_unobserved(cotangent: Tensor, *saved: Tensor) -> bool:
     """Whether nothing differentiates, batches or watches the backward pass."""
     is_plain = type(cotangent) is Tensor and not private.is_batched_by_autograd(cotangent)
-    is_plain = is_plain and _PLAIN.issuperset(map(type, saved))
+    is_plain = is_plain and PLAIN.issuperset(map(type, saved))
     return is_plain and not torch.is_grad_enabled() and private.is_eager()
 
 

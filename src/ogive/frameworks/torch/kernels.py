@@ -30,8 +30,7 @@ DTYPES = {
 BY_NAME = {name: dtype for dtype, name in DTYPES.items()} | {"uint8": torch.uint8}
 
 CPU = torch.device("cpu")
-PLAIN = (Tensor, torch.nn.Parameter)
-_ONLY_PLAIN, _address = frozenset(PLAIN).issuperset, Tensor.data_ptr
+PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _NUMBER = (None,) * 4  # in place of a dtype, a shape, strides and a device
 
 
@@ -43,9 +42,9 @@ def prepare(
         return _look_up(program, values, views)
     last = program.memo[_last_call](views, first.shape, len(values))
     is_alike, launch = last
-    if is_alike(*values) and all(addresses := list(map(_address, values))):
+    if is_alike(*values) and all(addresses := list(map(Tensor.data_ptr, values))):
         return launch, addresses
-    if (ready := _look_up(program, values, views)) and _ONLY_PLAIN(map(type, values)):
+    if (ready := _look_up(program, values, views)) and PLAIN.issuperset(map(type, values)):
         last[:] = private.likeness_to(values), ready[0]
     return ready
 

@@ -146,7 +146,7 @@ _TensorGuards = _find("torch._C._dynamo.guards:TensorGuards")
 
 def likeness_to(tensors: Sequence[Tensor] = ()) -> Callable[..., bool]:
     """A test that as many values are like these tensors in all but their entries. It may wrongly
-    say no. It is Dynamo's own, and ten times as fast as reading their attributes."""
+    say no. It is Dynamo's own, and several times as fast as reading their attributes."""
     if not (tensors and _TensorGuards):
         return lambda *_: False
     return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check

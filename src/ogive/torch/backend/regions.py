@@ -78,8 +78,7 @@ class Partition:
         cost, entries = sum(step.cost for step in steps), examples.entries(region.frame)
         if entries < LARGE and (entries < _SMALLEST or cost < _LEAST_COST_IF_SMALL):
             return "its tensors are small"
-        is_cheap = steps and steps[0].saves_result and entries < _LEAST_TO_BEAT_RESULT
-        if cost == 1 and (is_cheap or _is_plain(steps[0])):
+        if cost == 1 and _is_as_fast_in_torch(steps[0], entries):
             return "it stands alone, and torch is as fast"
         return None
 
@@ -200,7 +199,9 @@ def _is_double(node: fx.Node, step: Step) -> bool:
     return bool(floats) and floats[0].dtype == torch.float64
 
 
-def _is_plain(step: Step) -> bool:
+def _is_as_fast_in_torch(step: Step, entries: float) -> bool:
+    if step.saves_result and entries < _LEAST_TO_BEAT_RESULT:
+        return True
     operations = program(len(step.operands), [number(step.value)]).operations
     return operations <= {
         *("var", "const", "add", "sub", "mul", "div", "neg", "abs", "select", "passing_nan"),
