@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from ogive.graph.limits import one_job
-from ogive.graph.node import Node, make, var
-from ogive.graph.walk import Definition, ordered, rewrite
+from ogive.graph.node import ZERO, Node, make, var
+from ogive.graph.walk import Definition, ordered, precise_values, rewrite
 
 
 def inline_calls(roots: Sequence[Node], *, keep_smooth: bool = False) -> list[Node]:
@@ -17,6 +17,19 @@ def inline_calls(roots: Sequence[Node], *, keep_smooth: bool = False) -> list[No
 def inline_undeclared(roots: Sequence[Node]) -> list[Node]:
     """The graphs with the same derivatives, and only the calls that declare one."""
     return _inline(roots, keep=lambda definition: any(p is not None for p in definition.partials))
+
+
+def without_steering(roots: Sequence[Node]) -> list[Node]:
+    """Without what only steers derivatives, so that equal values are one node."""
+    inlined = inline_calls(roots)
+    precise = {node: node for node in precise_values(inlined)}
+    return rewrite(
+        inlined,
+        lambda node: (
+            ZERO if node.op == "derivative_only" else node.args[0] if node.op == "stop" else node
+        ),
+        replace=precise,
+    )
 
 
 def trusting(root: Node) -> Node:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ogive.graph.calls import without_steering
+from ogive.graph.guards import spelled_out
 from ogive.graph.node import Node, var
 from ogive.graph.program import FULL, Program, program
-from ogive.graph.split import without_steering
 from ogive.graph.walk import precise_values, rewrite
 from ogive.memo import memoized
 
@@ -40,10 +41,12 @@ def stages(activation: Program, wanted: tuple[bool, ...]) -> Stages:
     gradients = without_steering(vjp.outputs) if vjp else []
     values = precise_values([y, *gradients])
     inputs = count + len(values)
-    moved = {node: var(i) for i, node in enumerate(values, count)} | {var(count): var(inputs)}
+    moved = {node: var(i) for i, node in enumerate(values, count)}
 
     def on_values(roots: Sequence[Node]) -> list[Node]:
-        return rewrite(roots, replace=moved)
+        return spelled_out(
+            rewrite(roots, replace={var(count): var(inputs)}), moved
+        )  # the cotangent
 
     return Stages(
         program(count, values),

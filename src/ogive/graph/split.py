@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ogive.graph import program as programs
-from ogive.graph.calls import inline_calls, inline_undeclared
+from ogive.graph.calls import inline_undeclared, without_steering
+from ogive.graph.guards import spelled_out
 from ogive.graph.node import (
     ARITHMETIC,
     CONDITIONS,
@@ -69,7 +70,7 @@ def split(program: Program, wanted: tuple[bool, ...], options: Options) -> Split
     dropped: frozenset[int] = frozenset()
     order: Shape = ()
     if kept:  # no derivative goes through these, so a second one needs the inputs and the vjp
-        gradients = rewrite(gradients, replace={n: var(i) for i, n in enumerate(kept, vjp.inputs)})
+        gradients = spelled_out(gradients, {n: var(i) for i, n in enumerate(kept, vjp.inputs)})
     else:  # here the backward half is itself differentiated, so it keeps its declared derivatives
         gradients = inline_undeclared(vjp.outputs)
         dropped = options.whole.difference(*(gradient.free for gradient in gradients))
@@ -91,19 +92,6 @@ def split(program: Program, wanted: tuple[bool, ...], options: Options) -> Split
         programs.program(vjp.inputs + len(kept), gradients, vjp.shaped_as, depth, handover),
         dropped,
         order,
-    )
-
-
-def without_steering(roots: Sequence[Node]) -> list[Node]:
-    """Without what only steers derivatives, so that equal values are one node."""
-    inlined = inline_calls(roots)
-    precise = {node: node for node in precise_values(inlined)}
-    return rewrite(
-        inlined,
-        lambda node: (
-            ZERO if node.op == "derivative_only" else node.args[0] if node.op == "stop" else node
-        ),
-        replace=precise,
     )
 
 

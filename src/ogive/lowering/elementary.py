@@ -56,7 +56,7 @@ class Expansions:
 
     format: Format
     native: frozenset[str]
-    has_bell: bool = False  # whether the graphs that are being expanded do
+    beside: frozenset[str] = frozenset()  # the operations of the graphs that are being expanded
 
     def damp(self, growth: Node, decay: Node) -> Node:
         return select(decay == 0, 0, growth * decay)
@@ -65,19 +65,23 @@ class Expansions:
         size = next((abs(c) for c in coefficients if c), 0)
         return self._polynomial(x, coefficients, low, high, ulps=size / 4)
 
-    def exp(self, x: Node) -> Node:
-        n, r = self._split_exp(x)
-        return _ldexp(
-            1 + self._small_expm1(r, _HALF_LN2), n, "small" if _at_most_zero(x) else "any"
-        )
+    def exp(self, x: Node, is_negative: bool = False) -> Node:
+        """`is_negative` says that the result only counts where x is at most 0."""
+        is_small = is_negative or _at_most_zero(x)
+        n, r = self._split_exp(x, is_small)
+        rest = self._small_expm1(r, _HALF_LN2)
+        if is_negative and "expm1" in self.beside:  # with which it shares the power
+            return _ldexp(1, n, "small") * rest + _ldexp(1, n, "small")
+        return _ldexp(1 + rest, n, "small" if is_small else "any")
 
-    def expm1(self, x: Node) -> Node:
+    def expm1(self, x: Node, is_negative: bool = False) -> Node:
         if "exp" in self.native:
             return select(abs(x) < 0.5, self._small_expm1(x, 0.5), ops.exp(x) - 1)
-        n, r = self._split_exp(x)
+        is_small = is_negative or _at_most_zero(x)
+        n, r = self._split_exp(x, is_small)
         # With a quarter of the power, nothing overflows before the result does.
-        share = 1 if _at_most_zero(x) else 0.25
-        power = _ldexp(share, n, "small" if _at_most_zero(x) else "any")
+        share = 1 if is_small else 0.25
+        power = _ldexp(share, n, "small" if is_small else "any")
         return (power * self._small_expm1(r, _HALF_LN2) + (power - share)) / share
 
     def log(self, x: Node) -> Node:
@@ -132,8 +136,8 @@ class Expansions:
     def tanh(self, x: Node) -> Node:
         if "exp" in self.native:
             less = ops.expm1(-abs(2 * x))
-        elif self.has_bell:  # which is its slope, and has all but the last steps in common
-            n, r = self._split_exp(-abs(2 * x))
+        elif "bell" in self.beside:  # which is its slope, and has all but the last steps in common
+            n, r = self._split_exp(-abs(2 * x), is_small=True)
             tail = ops.exp(-abs(2 * x))
             gap = select(n == 0, 0 - self._small_expm1(r, _HALF_LN2), 1 - tail)
             return _with_sign(x, gap * (1 / (1 + tail)))
@@ -199,11 +203,11 @@ class Expansions:
         rest = self._polynomial(x, polynomials.EXPM1_REST, -radius, radius, ulps=2.5)
         return x * (1 + x * rest)
 
-    def _split_exp(self, x: Node) -> tuple[Node, Node]:
+    def _split_exp(self, x: Node, is_small: bool) -> tuple[Node, Node]:
         """(n, r) with e^x = 2ⁿ e^r."""
         low, high = self.format.exp_range
         bounded = ops.maximum(low, x)
-        bounded = bounded if _at_most_zero(x) else ops.minimum(high, bounded)
+        bounded = bounded if is_small else ops.minimum(high, bounded)
         n = _round(bounded * (1 / math.log(2)))
         return n, _subtract_multiple(bounded, n, self.format.ln2)
 

@@ -6,13 +6,14 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ogive.graph.calls import inline_calls
+from ogive.graph import guards
+from ogive.graph.calls import without_steering
 from ogive.graph.limits import MAX_LOWERED, one_job, too_large
 from ogive.graph.node import ZERO, Node, var
 from ogive.graph.ops import rarely
 from ogive.graph.program import Program
 from ogive.graph.walk import ordered, precise_values, rewrite, rewrite_into
-from ogive.lowering import guards, quadrature, selection
+from ogive.lowering import quadrature, selection, signs
 from ogive.lowering.elementary import FORMATS, Expansions
 from ogive.memo import memoized
 
@@ -41,16 +42,17 @@ class Stages:
 @memoized
 def lower(program: Program, bits: int, dialect: Dialect) -> Stages:
     """`main` has a graph for each output, and then for each value that the program keeps."""
-    outputs = inline_calls([*program.outputs, *program.kept])
+    outputs = without_steering([*program.outputs, *program.kept])
     precise = precise_values(outputs)
-    main = rewrite(outputs, replace={n: var(program.inputs + i) for i, n in enumerate(precise)})
+    main = guards.spelled_out(outputs, {n: var(i) for i, n in enumerate(precise, program.inputs)})
     rules = quadrature.ADAPTIVE if dialect.adaptive else quadrature.FIXED
     precise = quadrature.expand_expectations(_without_marks(precise), rules[bits])
     wide = FORMATS[64]
     if bits == 32 and "expect" in program.operations:  # shorter polynomials are plenty
         wide = replace(wide, eps=2.0**-32)
     precise = _expand(precise, Expansions(wide, dialect.native))
-    main = _expand(_without_marks(main), Expansions(FORMATS[bits], dialect.native))
+    main = main if "exp" in dialect.native else signs.marked(main)
+    main = _expand(main, Expansions(FORMATS[bits], dialect.native))
     main = main if program.has_rows else _with_skippable_branches(main)
     return Stages(tuple(precise), variables(precise), tuple(main))
 
@@ -93,7 +95,7 @@ def _with_skippable_branches(roots: Sequence[Node]) -> list[Node]:
 def _expand(roots: Sequence[Node], expansions: Expansions) -> list[Node]:
     done: dict[Node, Node] = {}
     operations = itertools.count(1)
-    expansions = replace(expansions, has_bell=any(node.op == "bell" for node in ordered(roots)))
+    expansions = replace(expansions, beside=frozenset(node.op for node in ordered(roots)))
 
     def rule(node: Node) -> Node:
         if node not in done:

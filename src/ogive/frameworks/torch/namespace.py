@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ogive.frameworks.torch import conversions, kernels
-from ogive.graph.calls import inline_calls
+from ogive.graph.calls import without_steering
 from ogive.graph.program import Program, Shape, program
 from ogive.graph.walk import precise_values
 from ogive.lowering.passes import Dialect
@@ -99,7 +99,7 @@ class _Eager(Namespace):
 
 @memoized
 def _first_stage(original: Program) -> tuple[Program, frozenset[Any]]:
-    precise = precise_values(inline_calls(original.outputs))
+    precise = precise_values(without_steering(original.outputs))
     return program(original.inputs, precise), frozenset().union(*(node.free for node in precise))
 
 

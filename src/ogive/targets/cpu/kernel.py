@@ -119,6 +119,8 @@ def _compiled(kernel: Kernel) -> jit.Code:
         is_wide = any(operand.interleaved_at for operand in kernel.operands)
         is_light = len(nodes) <= _LIGHT_GRAPH or is_wide
         registers = 4 if not is_light else 1 if is_wide else 8 * CACHE_LINE // jit.VECTOR_BITS
+        if any(operand.summed for operand in kernel.operands):  # whose sums need registers too
+            registers = 1 if is_wide else 2
         whole = builder.and_(columns, INT64(-width(registers)))
         strips = [strip(registers, INT64(0), whole, ragged=False), strip(1, whole, columns)]
         _elementwise(builder, rows, strips)
@@ -178,13 +180,14 @@ class _Strip:
             inside = outside.scope({n: a.load(spot) for n, a in self.inputs.items() if a.step})
             inside.mask = spot.mask
             inside.values(self.kernel.outputs)
-            for node, array in self.outputs:
-                if not array.summed:
-                    array.store_final(inside.known[node], spot)
+            # Sums come first. A store has a branch, across which no product is fused with a sum.
             for node, sums in by_column:
                 sums.add(inside.known[node], spot)
             for node, total in by_row:
                 total.add(inside.known[node], spot)
+            for node, array in self.outputs:
+                if not array.summed:
+                    array.store_final(inside.known[node], spot)
 
         self.each_vector(row, visit)
         for _, total in by_row:
@@ -266,7 +269,9 @@ class _Strip:
         self, row: Value, visit: Callable[[Spot], None], start: Value, stop: Value
     ) -> None:
         builder, lanes = self.builder, self.lanes
-        if not self.ragged or self.kernel.mode is Mode.ALONG:  # whole vectors need no mask
+        # Whole vectors need no mask, and only AVX-512's masks cost next to nothing.
+        gains = jit.VECTOR_BITS < 512 and lanes.count * lanes.bits == jit.VECTOR_BITS
+        if not self.ragged or self.kernel.mode is Mode.ALONG or gains:
             whole = builder.and_(stop, INT64(-lanes.count))
             with count_to(builder, whole, lanes.count, start) as column:
                 visit(Spot(row, column))

@@ -41,7 +41,7 @@ class Operand(NamedTuple):
     step: int  # in elements from one column to the next, or STRIDED
     summed: bool = False  # an output that is a float64 total, which the kernel adds to
     per_row: bool = False  # whether it has one value for each row of a program with rows
-    shared: bool = False  # whether all the rows of a tile have the same one, in ALONG
+    shared: bool = False  # whether all the rows of a tile have the same one, except in ACROSS
     # Its place among `step` adjacent operands that interleave with no gap. They move as one.
     interleaved_at: int | None = None
 
@@ -72,6 +72,8 @@ class Array:
             )
             for i, kind in enumerate((POINTER, INT64, INT64))
         )
+        if self.shared:
+            self.row_stride = INT64(0)
         if self.step != STRIDED:
             self.column_stride = INT64(self.step * ITEM_SIZES[self.dtype])
 

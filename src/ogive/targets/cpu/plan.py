@@ -90,7 +90,8 @@ class Plan(Planner):
                 step = columns.strides[k]
             elif columns.size == 1 and place is not Place.VALUE and not (summed or per_row):
                 step = 1  # it makes no difference, and that kernel is likely to exist
-            shared = tiling.mode is Mode.ALONG and rows.size > 1 and not rows.strides[k]
+            counts = tiling.mode is Mode.ALONG or (tiling.mode is Mode.ELEMENTWISE and step != 0)
+            shared = counts and rows.size > 1 and not rows.strides[k]
             operands.append(
                 Operand(layout.dtype, step, summed, per_row, shared, interleaved.get(k))
             )

@@ -71,6 +71,7 @@ class Team(NamedTuple):
     threads: int
     grain: int  # the least cost that is worth a thread
     chunks: int  # for each thread; more let the early ones make up for the late
+    least_chunk: int = 1  # the least cost that is worth one more
     pool: int = 0  # the address of our own pool, which takes the place of the flags
     rank: int = 0  # a function like omp_get_thread_num; without one, the order of arrival
 

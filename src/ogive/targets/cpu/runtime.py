@@ -73,7 +73,7 @@ def team_for(cost: int) -> bytes:
 def own_team(threads: int) -> bytes:
     if threads == 1:
         return SERIAL
-    return pack(*Team(native_function("pool", "share"), threads, OWN_GRAIN, 8, _pool()))
+    return pack(*Team(native_function("pool", "share"), threads, OWN_GRAIN, 8, pool=_pool()))
 
 
 @functools.cache
@@ -110,4 +110,4 @@ def _thread_functions() -> list[Any]:
 
 def openmp_team(parallel: int, rank: int, threads: int) -> bytes:
     """The OpenMP threads of a framework, which are awake between its operations."""
-    return pack(*Team(parallel, threads, grain=40_000, chunks=1, rank=rank))
+    return pack(*Team(parallel, threads, grain=40_000, chunks=4, least_chunk=200_000, rank=rank))

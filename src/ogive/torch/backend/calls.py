@@ -11,9 +11,9 @@ from torch import Tensor, fx
 
 from ogive.frameworks.torch.kept import Dropped
 from ogive.frameworks.views import SAME, View, inward, outward
+from ogive.graph.calls import without_steering
 from ogive.graph.node import CONDITIONS, Node, number, var
 from ogive.graph.program import Shape
-from ogive.graph.split import without_steering
 from ogive.graph.walk import rewrite
 from ogive.targets import geometry
 from ogive.torch.backend import examples, masks, passes

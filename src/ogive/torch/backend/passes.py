@@ -19,12 +19,11 @@ from torch import Tensor
 from ogive.frameworks.torch import autograd, kernels, private, routes
 from ogive.frameworks.torch.kept import Dropped
 from ogive.graph import ops
-from ogive.graph.calls import inline_calls, inline_undeclared
+from ogive.graph.calls import inline_calls, inline_undeclared, without_steering
 from ogive.graph.derivatives import pull_back, total
 from ogive.graph.limits import one_job
 from ogive.graph.node import CONDITIONS, ONE, ZERO, Node, TraceError, condition, make, number, var
 from ogive.graph.program import FULL, ROW, Program, Shape, program
-from ogive.graph.split import without_steering
 from ogive.graph.walk import frontier, ordered, rewrite
 from ogive.memo import Memo, Registry, memoized
 from ogive.targets import geometry

@@ -23,9 +23,9 @@ SLOT, TEAM, BRANCH = offsets(records.Slot), offsets(records.Team), offsets(recor
 POINTER, VALUE, BITS = int(Place.POINTER), int(Place.VALUE), int(Place.BITS)
 
 # A job is one stage under way.
-JOB_STAGE, JOB_CHUNKS, JOB_CLAIMS, JOB_ARRIVED = range(4)
-JOB_PLAN, JOB_ARGUMENTS, JOB_TEAM, JOB_SCRATCH = range(4, 8)
-JOB_WORDS = 8
+JOB_STAGE, JOB_CHUNKS, JOB_SHARE, JOB_CLAIMS, JOB_ARRIVED = range(5)
+JOB_PLAN, JOB_ARGUMENTS, JOB_TEAM, JOB_SCRATCH = range(5, 9)
+JOB_WORDS = 9
 CACHE_LINE = 64
 PAGE = 4096
 MADV_HUGEPAGE = 14
@@ -75,7 +75,11 @@ def _in_turn(job_address: int, address: int, stages: int, most_threads: int) -> 
         tasks = parts * stage[STAGE.groups]
         threads = min(most_threads, tasks, stage[STAGE.cost] // team[TEAM.grain])
         job[JOB_STAGE], job[JOB_ARRIVED] = address, 0
-        job[JOB_CHUNKS] = min(threads * team[TEAM.chunks], tasks) if threads > 1 else 1
+        job[JOB_CHUNKS] = job[JOB_SHARE] = 1
+        if threads > 1:
+            worthwhile = min(tasks, stage[STAGE.cost] // team[TEAM.least_chunk]) // threads
+            job[JOB_SHARE] = max(1, min(team[TEAM.chunks], worthwhile))
+            job[JOB_CHUNKS] = threads * job[JOB_SHARE]
         for chunk in range(job[JOB_CHUNKS]):
             words(job[JOB_CLAIMS])[chunk] = 0
         if threads > 1:
@@ -126,7 +130,7 @@ def work(job_address: int) -> int:
         while task == last:
             if tried == chunks:
                 return 0
-            chunk = (rank * team[TEAM.chunks] + tried) % chunks
+            chunk = (rank * job[JOB_SHARE] + tried) % chunks
             tried += 1
             claim = job[JOB_CLAIMS] + 8 * chunk
             if not atomic_read(claim) and not atomic_swap(claim, 1):
