@@ -40,13 +40,11 @@ def stages(activation: Program, wanted: tuple[bool, ...]) -> Stages:
     vjp = activation.vjp(wanted) if any(wanted) else None
     gradients = without_steering(vjp.outputs) if vjp else []
     values = precise_values([y, *gradients])
-    inputs = count + len(values)
+    cotangent, inputs = var(count), count + len(values)
     moved = {node: var(i) for i, node in enumerate(values, count)}
 
     def on_values(roots: Sequence[Node]) -> list[Node]:
-        return spelled_out(
-            rewrite(roots, replace={var(count): var(inputs)}), moved
-        )  # the cotangent
+        return spelled_out(rewrite(roots, replace={cotangent: var(inputs)}), moved)
 
     return Stages(
         program(count, values),

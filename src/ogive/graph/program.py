@@ -20,7 +20,7 @@ ROW = -2  # the same, summed along the last axis, which keeps length 1
 
 Shape = tuple[int, ...]
 
-_CHEAP = CONDITIONS | {
+CHEAP = CONDITIONS | {
     "var",
     "const",
     "add",
@@ -90,7 +90,7 @@ class Program:
             self.operations & {*REDUCTIONS, "position", "top"}
         )
         # Whether it costs so little that a compiler gains by fusing it into its neighbours.
-        self.is_cheap = not (self.has_rows or handover) and self.operations <= _CHEAP
+        self.is_cheap = not (self.has_rows or handover) and self.operations <= CHEAP
 
     def __repr__(self) -> str:
         return f"Program({self.key})"

@@ -1,6 +1,5 @@
 """How a layer's parameters line up with the channels of its inputs."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -47,7 +46,6 @@ def views(
     return found + (whole,) * (f.outputs or 1)
 
 
-@functools.cache
 def views_of_arrays(count: int, after: int) -> Views:
     """`views` for one input, one output and this many arrays with a value for each channel."""
     return (SAME, *[_TRAILING_ONES[after]] * count, SAME) if after else ()

@@ -1,17 +1,27 @@
 """The static description of a layer, and its call."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from ogive.formulas import Formula, GatedUnit
 from ogive.frameworks.views import Views
-from ogive.graph.program import Program
+from ogive.graph.program import Program, Shape
 from ogive.layers import channels
 from ogive.layers.storage import Defaults, Readings, reader
+from ogive.memo import recent
 
 Array = Any
+
+
+class PlainCall(NamedTuple):
+    """A program that takes x, the arrays with these `names`, and the `numbers`."""
+
+    program: Program
+    names: tuple[str, ...]
+    numbers: tuple[float, ...]
+    views: Views
 
 
 @dataclass(frozen=True)
@@ -62,15 +72,23 @@ class Spec:
             return None
         return f._family.program(tuple(dict(names))), tuple(dict(self.fixed).values())
 
-    def views_for_program(self, shape: Sequence[int]) -> Views | None:
-        """Those of `as_program` for an x of this shape, or None if that needs `apply`."""
+    @functools.cached_property
+    def plain_call(self) -> Callable[[Shape], PlainCall | None]:
+        """For the shape of an x, the call as `as_program`, or None if that needs `apply`."""
+        return recent(self._plain_call)
+
+    def _plain_call(self, shape: Shape) -> PlainCall | None:
         rank, axis = len(shape), self.axis
-        if self.features is None or not self.as_program:
-            return () if rank else None
-        if not -rank <= axis < rank or shape[axis] != self.features:
+        if not (rank and self.as_program):
             return None
-        count = len(self.learned) + len(self.fixed_per_channel) + len(self.fixed)
-        return channels.views_of_arrays(count, ~axis % rank)
+        program, numbers = self.as_program
+        names = tuple(dict(self.learned + self.fixed_per_channel))
+        views: Views = ()
+        if self.features is not None:
+            if not -rank <= axis < rank or shape[axis] != self.features:
+                return None
+            views = channels.views_of_arrays(len(names) + len(numbers), ~axis % rank)
+        return PlainCall(program, names, numbers, views)
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

@@ -78,8 +78,8 @@ def _elu(b: Node, s: Node, alpha: Operand) -> Moments:
         powers.append(b * powers[-1] + (n - 1) * (s * s) * powers[-2])
     terms = [(n, power * (1 / factorial(n))) for n, power in enumerate(powers)][1:]
     small = (size < _SMALL_SCALE) & (abs(t) < 13)
-    first = select(small, sum(term for _, term in terms), first)
-    second = select(small, sum((2**n - 2) * term for n, term in terms[1:]), second)
+    first = ops.unlikely(small, sum(term for _, term in terms), first)
+    second = ops.unlikely(small, sum((2**n - 2) * term for n, term in terms[1:]), second)
 
     mean = above + alpha * first
     # Each variance is taken about the centre that suits it: 0, the line's, or the floor −α.
@@ -93,7 +93,8 @@ def _elu(b: Node, s: Node, alpha: Operand) -> Moments:
     # Far to the left, all of it is log-normal.
     left = t + 2 * size <= -13
     left_mean, left_std = expm1(b + s * s / 2), _exp(b, s)[1]
-    return select(left, alpha * left_mean, mean), select(left, abs(alpha + 0 * b) * left_std, std)
+    left_std = abs(alpha + 0 * b) * left_std
+    return ops.unlikely(left, alpha * left_mean, mean), ops.unlikely(left, left_std, std)
 
 
 def _selu(b: Node, s: Node) -> Moments:

@@ -87,7 +87,15 @@ class FormulaLayer(nn.Module):
                 copy_into(tensor, torch.tensor(start, dtype=tensor.dtype, device=tensor.device))
 
     def _compute(self, x: Tensor, others: tuple[Any, ...]) -> Any:
-        arrays = self._arrays() if self._starts else {}
+        y = None if others else shortcuts.applied(self.spec, x, own_parameters(self))
+        if y is None:
+            return self._in_general(x, others)
+        if y.numel() >= recomputing.FEWEST_ENTRIES:
+            recomputing.remember(y, self.spec, x, self._arrays())
+        return y
+
+    def _in_general(self, x: Tensor, others: tuple[Any, ...]) -> Any:
+        arrays = self._arrays()
         if arrays and per_sample.is_asked_of(arrays):
             return per_sample.call(self.spec.apply, arrays, x, *others)
         if arrays and (others or self.spec.function.outputs) and per_sample.is_replayed(self):
@@ -96,7 +104,7 @@ class FormulaLayer(nn.Module):
                 "train the parameters of a layer with more. Use grad_sample_mode='ew', or give a "
                 "Gated layer one packed array."
             )
-        y = shortcuts.applied(self.spec, x, arrays, others)
+        y = self.spec.apply(x, arrays, others)
         recomputing.remember(y, self.spec, x, arrays)
         return y
 

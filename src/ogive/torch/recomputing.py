@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ogive.frameworks.torch import private
 from ogive.frameworks.torch.saved import Saved
 from ogive.layers.spec import Spec
-from ogive.torch.shortcuts import applied
 
-_FEWEST_ENTRIES = 1 << 16  # below it, the bookkeeping would slow a step by a tenth
+FEWEST_ENTRIES = 1 << 16  # below it, the bookkeeping would slow a step by a tenth
 
 
 class _Recipe(NamedTuple):
@@ -33,7 +33,7 @@ _recipes: dict[int, _Recipe] = {}  # by the id of the output
 
 
 def remember(y: Any, spec: Spec, x: Tensor, arrays: dict[str, Tensor]) -> None:
-    """Note that y is `applied(spec, x, arrays)`."""
+    """Note that y is `spec.apply(x, arrays)`."""
     if _is_worth_it(y) and type(x) is Tensor and spec.keeps_its_input:
         output = weakref.ref(y, functools.partial(_recipes.pop, id(y)))
         _recipes[id(y)] = _Recipe(spec, x, arrays, _versions(y, x, *arrays.values()), output)
@@ -41,8 +41,10 @@ def remember(y: Any, spec: Spec, x: Tensor, arrays: dict[str, Tensor]) -> None:
 
 def without_keeping(y: Tensor, layer: Callable[..., Any], *args: Any) -> Any:
     """`layer(y, *args)`, where autograd saves what y was computed from in place of y."""
-    recipe = _recipes.get(id(y)) if _is_worth_it(y) else None
-    if recipe is None or recipe.versions != _versions(y, recipe.x, *recipe.arrays.values()):
+    recipe = None if is_dynamo_compiling() else _recipes.get(id(y))
+    if recipe is None or not _is_worth_it(y):
+        return layer(y, *args)
+    if recipe.versions != _versions(y, recipe.x, *recipe.arrays.values()):
         return layer(y, *args)
     hooks = private.saved_tensors_hooks(False)
     address, (spec, x, arrays, *_) = y.data_ptr(), recipe
@@ -63,7 +65,7 @@ def without_keeping(y: Tensor, layer: Callable[..., Any], *args: Any) -> Any:
         for each in held:
             each.get()  # which refuses a changed one
         with torch.enable_grad():  # the same route as before gives the same bits
-            return applied(spec, saved.detach(), arrays).detach().as_strided(*layout[:2])
+            return spec.apply(saved.detach(), arrays).detach().as_strided(*layout[:2])
 
     try:
         with torch.autograd.graph.saved_tensors_hooks(pack_recipe, unpack_recipe):
@@ -75,7 +77,7 @@ def without_keeping(y: Tensor, layer: Callable[..., Any], *args: Any) -> Any:
 def _is_worth_it(y: Any) -> bool:
     if torch.compiler.is_compiling() or type(y) is not Tensor or not y.requires_grad:
         return False
-    if torch.jit.is_tracing() or y.numel() < _FEWEST_ENTRIES:  # a trace would record the count
+    if torch.jit.is_tracing() or y.numel() < FEWEST_ENTRIES:  # a trace would record the count
         return False
     return private.CAN_RECOMPUTE and private.is_eager() and torch.is_grad_enabled()
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from math import prod
 from typing import Any
 
@@ -23,15 +23,15 @@ from ogive.targets.geometry import dense
 _MOST_SAMPLES, _MOST_PRODUCTS = 8, 1 << 21  # of a small convolution
 
 
-def applied(spec: Spec, x: Tensor, arrays: dict[str, Tensor], others: Sequence[Any] = ()) -> Any:
-    """`spec.apply(x, arrays, others)`."""
-    is_usual = not is_dynamo_compiling() and not others and type(x) is Tensor and is_eager()
-    views = spec.views_for_program(x.shape) if is_usual and not x.is_nested else None
-    if views is not None and spec.as_program:
-        program, numbers = spec.as_program
-        if results := apply_directly(program, (x, *arrays.values(), *numbers), views):
-            return results[0]
-    return spec.apply(x, arrays, others)
+def applied(spec: Spec, x: Tensor, arrays: Mapping[str, Any]) -> Tensor | None:
+    """`spec.apply(x, arrays)`, or None if that takes the general way or an array is missing."""
+    if is_dynamo_compiling() or type(x) is not Tensor or not is_eager() or x.is_nested:
+        return None
+    if not (call := spec.plain_call(x.shape)):
+        return None
+    program, names, numbers, views = call
+    results = apply_directly(program, (x, *map(arrays.get, names), *numbers), views)
+    return results[0] if results else None
 
 
 def unit_weights(weight: Tensor, centre: bool) -> Tensor | None:

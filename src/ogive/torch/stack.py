@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import operator
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,24 +15,21 @@ from ogive.torch.unit import UnitLinear
 
 def run_together(hidden: nn.Module, x: Tensor) -> Tensor:
     """`hidden(x)`, for pairs of a `UnitLinear` and a `Normalized` one."""
-    layers: list[Any] = list(hidden) if type(hidden) is nn.Sequential else []
+    layers: list[Any] = list(hidden) if chain.takes(x) and type(hidden) is nn.Sequential else []
     if not layers or type(layers[0]) is not UnitLinear:
         return hidden(x)
-    fan_in, width = _sizes(layers[0])
-    is_wide = fan_in * width > chain.MOST_WEIGHTS  # then the first pair runs on its own
-    if not chain.takes(x, fan_in, 1 if is_wide else width) or not _are_bare([hidden, *layers]):
+    # Their dictionaries are several times as quick to read as their attributes.
+    insides: list[Any] = list(map(vars, layers))
+    width = layers[0].out_features
+    if not private.are_bare([vars(hidden), *insides]):
         return hidden(x)
-    if is_wide:
-        x, layers = _in_turn(layers[:2], x), layers[2:]
-    parameters = _parameters(layers[::2], layers[1::2])
-    if parameters and (not is_wide or chain.takes(x, width, width)):
+    if not chain.gains(x.shape, width):  # the first layer may be much larger than the others
+        x, layers, insides = _in_turn(layers[:2], x), layers[2:], insides[2:]
+    if parameters := _parameters(layers, insides):
         described = Chain(unit_program(centre=layers[0].centre), *layers[1].spec.as_program)
         if (y := chain.run(x, described, width, parameters)) is not None:
             return y
     return _in_turn(layers, x)
-
-
-_sizes = operator.attrgetter("in_features", "out_features")
 
 
 def _in_turn(layers: list[Any], x: Tensor) -> Tensor:
@@ -43,30 +38,22 @@ def _in_turn(layers: list[Any], x: Tensor) -> Tensor:
     return x
 
 
-def _parameters(linears: list[Any], norms: list[Any]) -> list[Any]:
+def _parameters(layers: list[Any], insides: list[dict[str, Any]]) -> list[Any]:
     """Empty unless the layers are still pairs that differ only in their parameters' values."""
-    if len(linears) != len(norms) or {*map(type, linears)} != {UnitLinear}:
+    if not layers or list(map(type, layers)) != [UnitLinear, Normalized] * (len(layers) // 2):
         return []
-    if {*map(type, norms)} != {Normalized}:
-        return []
-    spec, centre = norms[0].spec, linears[0].centre
-    parameters: list[Any] = []
+    spec, centre = layers[1].spec, layers[0].centre
     if spec.axis != -1 or not (spec.learned and spec.as_program) or spec.fixed_per_channel:
         return []
-    names = [name for name, _ in spec.learned]
-    for first, norm in zip(linears, norms, strict=True):
-        own = private.own_parameters(first)
-        if own.get("bias", True) is not None or first.centre != centre or norm.inplace:
+    parameters: list[Any] = []
+    names, held = [name for name, _ in spec.learned], private.PARAMETERS
+    for linear, norm in zip(insides[::2], insides[1::2], strict=True):
+        own = linear[held]
+        if own.get("bias", True) is not None or linear["centre"] != centre or norm.get("inplace"):
             return []
-        if norm.spec is not spec:
-            if norm.spec != spec:
+        if norm["spec"] is not spec:
+            if norm["spec"] != spec:
                 return []
-            norm.spec = spec  # so that the next call need not compare them
-        parameters += own.get("weight"), *map(private.own_parameters(norm).get, names)
+            norm["spec"] = spec  # so that the next call need not compare them
+        parameters += own.get("weight"), *map(norm[held].get, names)
     return parameters
-
-
-def _are_bare(layers: list[Any]) -> bool:
-    """Whether a call of each is a call of its class's `forward`, and no more."""
-    is_patched = any(map(operator.contains, map(vars, layers), itertools.repeat("forward")))
-    return not (is_patched or private.have_hooks(layers) or private.has_global_hooks())

@@ -66,7 +66,7 @@ def check_network():
     for batch in 4, 1 << 14:  # one node for all layers, and inputs that are computed again
         model, x = MLP(3, 2, 4, 4).double(), torch.randn(batch, 3).double()
         got = torch.autograd.grad(model(x).sum(), list(model.parameters()))
-        one_by_one = mock.patch("ogive.frameworks.torch.chain.MOST_WEIGHTS", 0)
+        one_by_one = mock.patch("ogive.frameworks.torch.chain.takes", return_value=False)
         with torch.autograd.graph.save_on_cpu(), one_by_one:
             expected = torch.autograd.grad(model(x).sum(), list(model.parameters()))
         torch.testing.assert_close(got, expected)

@@ -23,8 +23,8 @@ from ogive.graph.split import Split, on_arrays
 def apply_directly(
     program: Program, values: Sequence[Any], views: Views = ()
 ) -> Sequence[Tensor] | None:
-    """The short way, for plain tensors in eager mode; else None."""
-    if not is_eager() or not (ready := kernels.prepare(program, values, views)):
+    """The short way for plain tensors, or else None. Call it only if `is_eager()`."""
+    if not (ready := kernels.prepare(program, values, views)):
         return None
     launch, arguments = ready
     if torch.is_grad_enabled():
@@ -63,10 +63,8 @@ def _save(
     dropped: dict[int, Dropped] | None = None,
 ) -> Sequence[Tensor | None]:
     others: dict[int, Any] | None = dropped  # what is no tensor
-    for value in values:
-        if type(value) is float:
-            others = {i: v for i, v in enumerate(values) if type(v) is float} | (dropped or {})
-            break
+    if float in map(type, values):
+        others = {i: v for i, v in enumerate(values) if type(v) is float} | (dropped or {})
     if others:
         values = list(values)
         for i in others:
@@ -90,7 +88,7 @@ def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]
         inputs = _for_backward_half(split, values, cotangents)
         vjp = split.backward if inputs else None
     elif len(cotangents) == 1 and cotangents[0] is not None:  # nearly always, so kept short
-        vjp = program.vjp(wanted)
+        vjp = program.memo[Program.vjp](wanted)
     else:
         given, inputs, views = _given(values, cotangents, views)
         vjp = program.vjp(wanted, given) if any(given) else None

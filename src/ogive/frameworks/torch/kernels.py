@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import ctypes
 import functools
+import operator
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -174,11 +175,8 @@ class Launch(abc.ABC):
 
     def new_outputs(self, arguments: list[Any]) -> tuple[Tensor, ...]:
         """Allocate the outputs, and append their addresses."""
-        outputs: tuple[Tensor, ...] = ()
-        for allocate in self._allocators:
-            output = allocate()
-            outputs += (output,)
-            arguments.append(output.data_ptr())
+        outputs = tuple(map(operator.call, self._allocators))
+        arguments += map(Tensor.data_ptr, outputs)
         return outputs
 
 
@@ -199,16 +197,12 @@ class _CpuLaunch(Launch):
 
     def run(self, arguments: list[Any], inferring: bool) -> tuple[Tensor, ...]:
         outputs = self.new_outputs(arguments)
-        self._ways[inferring](arguments, team())
+        self._ways[inferring](arguments, team(torch.get_num_threads()))
         return outputs
 
 
-def team() -> bytes:
-    return _team(torch.get_num_threads())
-
-
 @functools.cache
-def _team(threads: int) -> bytes:
+def team(threads: int) -> bytes:
     """torch's own OpenMP threads, so that two pools never compete for the processors."""
     from ogive.targets.cpu import runtime
 
@@ -220,4 +214,4 @@ def _team(threads: int) -> bytes:
 
 
 if os.name == "posix":
-    os.register_at_fork(after_in_child=_team.cache_clear)
+    os.register_at_fork(after_in_child=team.cache_clear)

@@ -20,7 +20,8 @@ _library = torch.library.Library("ogive", "DEF")
 # `numbers` take the `places` among the inputs that the tensors leave open.
 _library.define(
     "run(str program, bool inferring, Tensor[] tensors, float[] numbers, int[] places) -> Tensor[]",
-    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+    # A kernel takes any strides, so a compiler may put images' channels last with no copies.
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout),
 )
 _OPERATOR = torch.ops.ogive.run.default
 _BATCHABLE = SimpleNamespace(moveaxis=torch.movedim, broadcast_to=Tensor.expand)  # by an outer vmap
@@ -46,12 +47,20 @@ def pinned(key: str) -> Program:
     return _in_graphs.setdefault(key, find(key))
 
 
+def _at_once(
+    key: str, inferring: bool, tensors: list[Tensor], numbers: list[float], places: list[int]
+) -> list[Tensor] | None:
+    """Where the dispatcher would have nothing to do but take time, as in a compiled graph."""
+    if torch.is_grad_enabled() or not autograd.is_eager():
+        return None
+    values = _merge(list(tensors), numbers, places) if places else tensors
+    ready = kernels.prepare(_in_graphs.get(key) or find(key), values)
+    return list(ready[0].run(ready[1], inferring)) if ready else None
+
+
 def _differentiable(keys: Any, *arguments: Any) -> Sequence[Tensor]:
-    key, inferring, tensors, numbers, places = arguments
+    key, _, tensors, numbers, places = arguments
     program, values = find(key), _merge(list(tensors), numbers, places)
-    is_plain = autograd.is_eager() and not torch.is_grad_enabled()  # as in a compiled graph
-    if is_plain and (ready := kernels.prepare(program, values)):
-        return ready[0].run(ready[1], inferring)
     if split := adapter.routes.split_for_compiler(program, values):
         return autograd.record_split(program, _training(split, values), values)
 
@@ -161,6 +170,7 @@ def _typical(size: Any) -> int:
     return private.size_with_symbols_at(size, _TYPICAL_SIZE)
 
 
+private.shorten_call(_OPERATOR, _at_once)
 _library.impl("run", _compute, "CompositeExplicitAutograd")
 _library.impl("run", _differentiable, "Autograd", with_keyset=True)
 _library.impl("run", _batched_by_autograd, "Batched")

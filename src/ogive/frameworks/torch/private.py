@@ -7,6 +7,7 @@ through public names. Only a feature that has no such route raises an error.
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
@@ -53,7 +54,6 @@ def _yes(*_: Any) -> bool:
 # time. Each stand-in says that something is, so the call goes through our operator.
 
 are_transforms_active = _find("torch._C:_are_functorch_transforms_active", _yes)
-is_batched_by_autograd = _find("torch._C:_functorch.is_legacy_batchedtensor", _yes)
 _dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", _yes)
 _has_function_mode = _find("torch._C:_is_torch_function_mode_enabled", _yes)
 _is_tracing = _find("torch._C:_is_tracing", torch.jit.is_tracing)
@@ -141,6 +141,16 @@ def shorten_backward(function: Any, backward: Callable[..., Any]) -> None:
         function._backward_cls.apply = backward
 
 
+def shorten_call(overload: Any, shortcut: Callable[..., Any]) -> None:
+    """Let a call of our own operator from Python, as in a compiled graph, try `shortcut` before
+    the dispatcher. That gives None to decline."""
+    if _has_all(overload, "_op"):
+        dispatch = overload._op
+        overload._op = lambda *args, **kwargs: (
+            (not kwargs and shortcut(*args)) or dispatch(*args, **kwargs)
+        )
+
+
 _TensorGuards = _find("torch._C._dynamo.guards:TensorGuards")
 
 
@@ -188,8 +198,9 @@ CAN_RECOMPUTE = bool(saved_tensors_hooks and _find("torch:Tensor._version"))
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
-_hooks, _global_hooks = operator.attrgetter(*_HOOKS), operator.attrgetter(*_GLOBAL_HOOKS)
-CAN_SEE_INTO_MODULES = _has_all(nn.Module(), "_parameters", *_HOOKS) and _has_all(
+PARAMETERS = "_parameters"
+_hooks, _global_hooks = operator.itemgetter(*_HOOKS), operator.attrgetter(*_GLOBAL_HOOKS)
+CAN_SEE_INTO_MODULES = _has_all(nn.Module(), PARAMETERS, *_HOOKS) and _has_all(
     nn.modules.module, *_GLOBAL_HOOKS
 )
 # Gains the batch norms of other libraries, for a prior on scales.
@@ -208,11 +219,16 @@ def have_hooks(layers: Iterable[nn.Module]) -> bool:
     """Whether a call of any of them runs a hook of its own."""
     if not CAN_SEE_INTO_MODULES:
         return any(v for each in layers for k, v in vars(each).items() if "hooks" in k)
-    return any(map(any, map(_hooks, layers)))
+    return any(any(_hooks(vars(each))) for each in layers)
 
 
-def has_global_hooks() -> bool:
-    return any(_global_hooks(nn.modules.module))
+def are_bare(insides: Sequence[dict[str, Any]]) -> bool:
+    """Whether a call of each module with these `vars` is a call of its class's `forward`, and no
+    more. If so, each has its parameters under `PARAMETERS`."""
+    if not CAN_SEE_INTO_MODULES or any(_global_hooks(nn.modules.module)):
+        return False
+    is_patched = any(map(operator.contains, insides, itertools.repeat("forward")))
+    return not (is_patched or any(itertools.chain.from_iterable(map(_hooks, insides))))
 
 
 # Features that torch offers no public way to build.

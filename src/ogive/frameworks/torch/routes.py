@@ -24,17 +24,20 @@ from ogive.frameworks.torch import (
     standard,
 )
 from ogive.frameworks.views import Views
-from ogive.graph.program import Program
+from ogive.graph.node import CONDITIONS
+from ogive.graph.program import CHEAP, Program
 from ogive.graph.split import Split
 from ogive.targets import handover
 from ogive.targets.geometry import NUMBER, Layout
 
+_SMALL = 1 << 16
+_ARITHMETIC = CHEAP | {"div", "sqrt", "row_sum"}
 _LARGEST_INLINE = 8 << 20  # from 32 MiB malloc maps new memory, and our huge pages gain more
 
 
 def run(program: Program, values: Sequence[Any]) -> Sequence[Any]:
     """The outputs of `program`, by the first route that fits."""
-    if results := autograd.apply_directly(program, values):  # plain tensors, and nothing watches
+    if private.is_eager() and (results := autograd.apply_directly(program, values)):
         return results
     if any(isinstance(value, Proxy) for value in values):
         return fx.record(program, values)
@@ -54,7 +57,7 @@ def run(program: Program, values: Sequence[Any]) -> Sequence[Any]:
 
 def run_on_views(program: Program, values: Sequence[Any], views: Views) -> Sequence[Tensor] | None:
     """The same by a route that applies the views itself, if one fits."""
-    if results := autograd.apply_directly(program, values, views):
+    if private.is_eager() and (results := autograd.apply_directly(program, values, views)):
         return results
     if export.is_active() and export.is_for_deployment():
         return standard.on_views(run, program, values, views)
@@ -107,9 +110,18 @@ def is_better_inline(program: Program, values: Sequence[Any]) -> bool:
     tensors = [value for value in values if type(value) is not float]
     if all(tensor.ndim == 0 for tensor in tensors):  # as in a kernel's template: flex attention
         return "expect" not in program.operations
+    if _is_small_arithmetic(program, tensors):
+        return True
     # Given a backward pass, the compiler would save its masks, which is several times as slow.
-    if not program.is_cheap or max(program.shaped_as) >= 0:
+    if not program.is_cheap or (max(program.shaped_as) >= 0 and program.operations & CONDITIONS):
         return False
     if not tensors[0].is_cpu:  # where memory is no faster for being ours
         return True
     return all(type(size := tensor.numel()) is int and size < _LARGEST_INLINE for tensor in tensors)
+
+
+def _is_small_arithmetic(program: Program, tensors: Sequence[Tensor]) -> bool:
+    """As small unit weights are. A call of ours would take longer than the work."""
+    if program.handover or not program.operations <= _ARITHMETIC or not tensors[0].is_cpu:
+        return False
+    return all(type(size := tensor.numel()) is int and size <= _SMALL for tensor in tensors)

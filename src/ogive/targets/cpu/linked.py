@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from ogive.targets.cpu import plan
+from ogive.graph.program import Program
+from ogive.targets.cpu.plan import Plan, record
 from ogive.targets.cpu.records import Branch, Slot, Stage
+from ogive.targets.geometry import Layout
 from ogive.targets.planner import Place
 
 _COST, _TOTALS, _OUTER_LOOPS = map(Stage._fields.index, ("cost", "totals_offset", "outer_loops"))
@@ -28,20 +31,27 @@ class Linked:
 
     def __init__(self) -> None:
         self._stages: list[list[int]] = []
-        self._scratch_of: dict[int, int] = {}  # by the id of a part, in the current branch
-        self._parts: dict[int, Any] = {}  # which own the kernels
+        self._plans = functools.cache(Plan)  # which own the kernels
+        self._rooms: dict[Hashable, Address] = {}
+        self._branch: tuple[int, ...] = ()  # its number in each fork that is open
         self._scratch_bytes = 0
+
+    def plan(self, source: Program, *inputs: Layout) -> Plan:
+        return self._plans(source, inputs)
 
     def reserve(self, size: int) -> Address:
         start = self._scratch_bytes
         self._scratch_bytes += (size + 63) // 64 * 64
         return Address(Place.SCRATCH, start)
 
+    def room(self, name: Hashable, size: int) -> Address:
+        """Scratch that later stages of this thread get again, so that it stays in the cache."""
+        key = self._branch, name, size
+        return self._rooms.get(key) or self._rooms.setdefault(key, self.reserve(size))
+
     def add(self, part: Any, *arguments: Address) -> None:
         """Append the stages of a plan that packs no bits, with its inputs and outputs here."""
-        if id(part) not in self._scratch_of:
-            self._scratch_of[id(part)] = self.reserve(part.scratch_bytes).position
-        self._parts[id(part)], scratch = part, self._scratch_of[id(part)]
+        scratch = self.room("of a part", part.scratch_bytes).position
         for words in map(list, part.stages):
             words[_TOTALS] += scratch
             outer = words[_OUTER_LOOPS]
@@ -59,15 +69,17 @@ class Linked:
             return branches[0]()
         before, table, body, cost = self._stages, list[int](), list[int](), 0
         start = len(Stage._fields) + len(branches) * len(Branch._fields)
-        for branch in branches:
-            self._stages, self._scratch_of = [], {}
+        for number, branch in enumerate(branches):
+            self._stages, self._branch = [], (*self._branch, number)
             branch()
+            self._branch = self._branch[:-1]
             table += Branch(start + len(body), len(self._stages))
             body += (word for stage in self._stages for word in stage)
             cost += sum(stage[_COST] for stage in self._stages)
         fork = Stage(length=start + len(body), kernel=0, cost=cost, parts=len(branches))
-        self._stages = [*before, [*fork, *table, *body]]
+        before.append([*fork, *table, *body])
+        self._stages = before
 
     def code(self) -> bytes:
         stages, self._stages = self._stages, []
-        return plan.record(stages, 0, 0, self._scratch_bytes)
+        return record(stages, 0, 0, self._scratch_bytes)

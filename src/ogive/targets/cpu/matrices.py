@@ -1,7 +1,7 @@
 """Products and transposes of small matrices, as stages that can be linked with those of a plan.
 
-A call of a BLAS from Python takes longer than such a product. There is no blocking for the cache,
-so large matrices belong to the framework.
+A call of a BLAS from Python takes longer than such a product. The second factor should fit the
+cache, so a caller cuts a large one into blocks.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ogive.graph.program import Shape
 from ogive.targets.cpu import jit, kernel
-from ogive.targets.cpu.lanes import INT64, Cell, Lanes, Value, count_to
+from ogive.targets.cpu.lanes import BIT, INT64, Cell, Lanes, Value, count_to
 from ogive.targets.cpu.operands import Array, Operand, Spot
 from ogive.targets.cpu.records import Slot, Stage
 from ogive.targets.geometry import ITEM_SIZES, Layout
@@ -32,16 +32,17 @@ class OneStage(NamedTuple):
     scratch_bytes: int = 0
 
 
-def product(a: Layout, b: Layout) -> OneStage:
-    """Writes a @ b to its third argument, in C order. The rows of b must have no gaps."""
+def product(a: Layout, b: Layout, *, row_length: int = 0, adds: bool = False) -> OneStage:
+    """Writes or `adds` a @ b to its third argument, which is in C order and may be a part of rows
+    of `row_length`. The rows of b must have no gaps."""
     item, (rows, inner), columns = ITEM_SIZES[a.dtype], a.shape, b.shape[1]
     # The driver hands on strides as they are, so two more operands carry the inner loop's numbers.
     operands = [
         (0, a.strides[0] * item, 0),
         (1, 0, item),
-        (2, columns * item, item),
+        (2, (row_length or columns) * item, item),
         (0, a.strides[1] * item, b.strides[0] * item),
-        (0, inner, 0),
+        (0, inner, adds),
     ]
     cost = rows * inner * columns * item // (4 * _PRODUCTS_PER_COST)
     return _stage(_code("product", a.dtype), operands, (rows, columns), cost)
@@ -99,9 +100,9 @@ def _arrays(lanes: Lanes, dtype: str, table: Value, steps: Sequence[int]) -> lis
 
 def _emit_product(one: Lanes, dtype: str, table: Value, rows: Value, columns: Value) -> None:
     builder = one.builder
-    a_step, b_step, inner = (
+    a_step, b_step, inner, adds = (
         builder.load(builder.gep(table, [INT64(i)], source_etype=INT64), typ=INT64)
-        for i in (10, 11, 13)
+        for i in (10, 11, 13, 14)
     )
 
     def block(lanes: Lanes, first: Spot, height: int) -> None:
@@ -109,6 +110,9 @@ def _emit_product(one: Lanes, dtype: str, table: Value, rows: Value, columns: Va
         a.column_stride, b.row_stride = a_step, b_step
         places = [builder.add(first.row, INT64(i)) for i in range(height)]
         sums = [Cell(builder, lanes.constant(0)) for _ in places]
+        with builder.if_then(builder.trunc(adds, BIT)):
+            for row, total in zip(places, sums, strict=True):
+                total.set(c.load(first._replace(row=row)))
         with count_to(builder, inner) as k:
             right = b.load(first._replace(row=k))
             for row, total in zip(places, sums, strict=True):
