@@ -110,14 +110,14 @@ def bytes_kept(model, x):
 
 
 def measure(build, batch, seconds, compiled):
-    """Our seconds for a step and the rivals', eager first; our bytes and the eager rival's."""
+    """The seconds for a step, ours and the rival's: eager, and then compiled. Also the bytes that
+    each keeps when eager."""
     torch.manual_seed(0)
-    ours, theirs, shape = build()
+    *models, shape = build()
     x, labels = torch.randn(batch, *shape), torch.randint(CLASSES, (batch,))
-    models = [ours, theirs]
     if compiled:
         torch.compiler.reset()
-        models.append(torch.compile(build()[1], dynamic=False))
+        models += [torch.compile(model, dynamic=False) for model in build()[:2]]
     calls = {
         i: partial(step, model, torch.optim.Adam(model.parameters(), 1e-5, fused=True), x, labels)
         for i, model in enumerate(models)
@@ -125,8 +125,8 @@ def measure(build, batch, seconds, compiled):
     for call in [*calls.values()] * 2:
         call()
     timing.settle_threads()
-    own, *rivals = timing.interleave(calls, timing.wall_clock, seconds).values()
-    return own, rivals, bytes_kept(ours, x), bytes_kept(theirs, x)
+    times = list(timing.interleave(calls, timing.wall_clock, seconds).values())
+    return times[::2], times[1::2], [bytes_kept(model, x) for model in models[:2]]
 
 
 def measure_flax(width, depth, batch, seconds):
@@ -178,25 +178,26 @@ def measure_flax(width, depth, batch, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=2, help="the least time for a network")
-    parser.add_argument("--compiled", action="store_true", help="also time BatchNorm compiled")
+    parser.add_argument("--compiled", action="store_true", help="also time both sides compiled")
     parser.add_argument("--only", default="", help="run the networks with this in their name")
     options = parser.parse_args()
     timing.settle_allocator()
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads\n")
-    columns = ["network", "batch", "ogive, ms", "speed-up", "over compiled", "ogive, MB"]
-    print(f"| {' | '.join(columns)} | BatchNorm, MB |\n| --- |" + " --: |" * len(columns))
+    columns = ["batch", "our step, ms", "against eager", "against compiled", "both compiled"]
+    columns += ["our MB", "BatchNorm's MB"]
+    print(f"| network | {' | '.join(columns)} |\n| --- |" + " --: |" * len(columns))
     narrow = []
     for case in (each for each in (*NARROW, *OTHERS) if options.only in each[0]):
         name, build, batch = case
-        own, rivals, *kept = measure(build, batch, options.seconds, options.compiled)
-        gains = [rival / own for rival in rivals]
+        ours, theirs, kept = measure(build, batch, options.seconds, options.compiled)
+        gains = [rival / ours[0] for rival in theirs] + [theirs[-1] / own for own in ours[1:]]
         narrow += [gains] * (case in NARROW)
-        cells = [f"{each:.2f}" for each in (1000 * own, *gains, *(size / 1e6 for size in kept))]
-        cells[2:2] = [] if options.compiled else [""]
+        cells = [f"{each:.2f}" for each in (1000 * ours[0], *gains, *(n / 1e6 for n in kept))]
+        cells[2:2] = [] if options.compiled else ["", ""]
         print(f"| {name} | {batch} | {' | '.join(cells)} |", flush=True)
     for depth, width, batch in FLAX if options.only in "Flax" else ():
         own, rival = measure_flax(width, depth, batch, options.seconds)
-        times = f"{1000 * own:.2f} | | {rival / own:.2f}"
+        times = f"{1000 * own:.2f} | | | {rival / own:.2f}"
         print(f"| Flax `MLP`, {depth} × {width} | {batch} | {times} | | |", flush=True)
     if narrow:
         means = ", ".join(f"{geometric_mean(each):.2f}" for each in zip(*narrow, strict=True))

@@ -73,8 +73,8 @@ def test_layers_run_together_give_the_same_numbers(options):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_products_of_any_size_agree_with_torch(dtype):
     rng = random.Random(0)
-    for _ in range(25):
-        batch, fan_in, width = (rng.choice([1, 2, 5, 16, 33, 64, 100, 131]) for _ in range(3))
+    for _ in range(40):
+        batch, fan_in, width = (rng.choice([1, 2, 5, 16, 33, 64, 131, 521]) for _ in range(3))
         centre, bias = fan_in > 2 and rng.random() < 0.3, rng.random() < 0.3
         layer = UnitLinear(fan_in + 1, width, bias, dtype=dtype, centre=centre)
         x = torch.randn(fan_in + 1, batch, dtype=dtype).T.requires_grad_()
@@ -87,7 +87,12 @@ def test_products_of_any_size_agree_with_torch(dtype):
 
 
 @pytest.mark.parametrize(
-    "sizes", [(300, 256, 3, 2), (3, 1, 2, 1), (20, 40, 1, 700), (9, 21, 5, 37), (30, 7, 2, 259)]
+    "sizes",
+    [
+        *[(300, 256, 3, 2), (3, 1, 2, 1), (20, 40, 1, 700), (9, 21, 5, 37), (30, 7, 2, 259)],
+        *[(1000, 530, 3, 5), (700, 96, 3, 20), (700, 96, 3, 300)],  # weights in several blocks
+        *[(5, 60, 11, 1000), (5, 30, 4, 9000)],  # backward passes of several rounds
+    ],
 )
 def test_wide_inputs_single_layers_and_large_batches(sizes):
     fan_in, width, depth, batch = sizes
@@ -102,9 +107,11 @@ def test_wide_inputs_single_layers_and_large_batches(sizes):
         assert_close(model(x), expected[0])
 
 
-def test_gradients_do_not_depend_on_the_number_of_threads():
-    model, x, before = MLP(8, 2, 32, 8, f="tanh"), torch.randn(300, 8), torch.get_num_threads()
-    nn.init.normal_(model.head.weight)
+@pytest.mark.parametrize(("width", "batch"), [(32, 300), (32, 17), (600, 7)])
+def test_gradients_do_not_depend_on_the_number_of_threads(width, batch):
+    model, x = MLP(8, 2, width, 4, f="tanh"), torch.randn(batch, 8)
+    before = torch.get_num_threads()
+    model.head = nn.Identity()  # torch's own product makes no such promise
     results = []
     try:
         for threads in 1, 2, 3:
@@ -171,8 +178,9 @@ def test_inference_follows_every_change_of_a_parameter():
             assert not torch.equal(model(x), before)
 
 
-def test_a_large_layer_in_inference_follows_its_weights():
-    layer, x = UnitLinear(300, 260, bias=True, init_norm=50), torch.randn(2, 3, 300)
+@pytest.mark.parametrize("width", [260, 5000])
+def test_a_large_layer_in_inference_follows_its_weights(width):
+    layer, x = UnitLinear(300, width, bias=True, init_norm=50), torch.randn(2, 3, 300)
     with torch.no_grad():
         for _ in range(2):
             layer.weight.data[3] += 1

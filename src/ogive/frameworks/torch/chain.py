@@ -94,11 +94,12 @@ class _Launch:
     def __init__(
         self, chain: Chain, dtype: torch.dtype, shape: Shape, width: int, depth: int, *options: Any
     ) -> None:
-        from ogive.targets.cpu.chain import ChainCall  # which loads the compiler of kernels
+        from ogive.targets.cpu.chains.call import ChainCall  # which loads the compiler of kernels
+        from ogive.targets.cpu.chains.passes import Sizes
 
         *batch, fan_in = shape
         self.chain, name, arrays = chain, kernels.DTYPES[dtype], [(width,)] * chain.arrays
-        self._call = ChainCall(chain, name, (prod(batch), fan_in), width, depth, *options)
+        self._call = ChainCall(chain, Sizes(name, prod(batch), fan_in, width, depth, *options))
         inputs = [tuple(shape), (width, fan_in), *arrays] + [(width, width), *arrays] * (depth - 1)
         results = [(*batch, width), (self._call.kept_size,)][: 1 + bool(chain.activation)]
         self.for_forward = _Planned(dtype, inputs)

@@ -44,7 +44,7 @@ from ogive.targets.cpu.operands import CACHE_LINE, Array, Operand, PackedArray, 
 from ogive.targets.geometry import ITEM_SIZES, PACKED, PER_BYTE
 
 MAX_SUMMED_COLUMNS = 512
-_LIGHT_GRAPH = 24
+_LIGHT_GRAPH, _SHORT_GRAPH = 24, 60
 _LARGE_GRAPH = 400  # a second copy would cost more to compile than it saves
 _BLOCK_BYTES = 24 << 10  # of rows, that stay in the first cache from pass to pass
 _ROW_LEAVES = frozenset(["var", "position"])
@@ -119,8 +119,8 @@ def _compiled(kernel: Kernel) -> jit.Code:
         is_wide = any(operand.interleaved_at for operand in kernel.operands)
         is_light = len(nodes) <= _LIGHT_GRAPH or is_wide
         registers = 4 if not is_light else 1 if is_wide else 8 * CACHE_LINE // jit.VECTOR_BITS
-        if any(operand.summed for operand in kernel.operands):  # whose sums need registers too
-            registers = 1 if is_wide else 2
+        if len(nodes) <= _SHORT_GRAPH and any(operand.summed for operand in kernel.operands):
+            registers = min(registers, 2)  # as its sums need registers too
         whole = builder.and_(columns, INT64(-width(registers)))
         strips = [strip(registers, INT64(0), whole, ragged=False), strip(1, whole, columns)]
         _elementwise(builder, rows, strips)

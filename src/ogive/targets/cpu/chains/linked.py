@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from ogive.targets.geometry import Layout
 from ogive.targets.planner import Place
 
 _COST, _TOTALS, _OUTER_LOOPS = map(Stage._fields.index, ("cost", "totals_offset", "outer_loops"))
+
+Task = Callable[[], None]  # which adds stages that no other task beside it needs
 
 
 class Address(NamedTuple):
@@ -63,15 +66,18 @@ class Linked:
                     words[at : at + 4] = *arguments[position].after(offset), 0
             self._stages.append(words)
 
-    def fork(self, branches: Sequence[Callable[[], None]]) -> None:
-        """Append what each of these functions adds. Each may get a thread of its own."""
+    def share(self, tasks: Sequence[Task], threads: int) -> None:
+        """Append what these tasks add, in as many branches of a fork as there are threads."""
+        branches = [tasks[n.start : n.stop] for n in cut(len(tasks), min(threads, len(tasks)) or 1)]
         if len(branches) == 1:  # whose stages may then share the threads
-            return branches[0]()
+            for task in tasks:
+                task()
+            return
         before, table, body, cost = self._stages, list[int](), list[int](), 0
         start = len(Stage._fields) + len(branches) * len(Branch._fields)
         for number, branch in enumerate(branches):
             self._stages, self._branch = [], (*self._branch, number)
-            branch()
+            self.share(branch, 1)
             self._branch = self._branch[:-1]
             table += Branch(start + len(body), len(self._stages))
             body += (word for stage in self._stages for word in stage)
@@ -83,3 +89,8 @@ class Linked:
     def code(self) -> bytes:
         stages, self._stages = self._stages, []
         return record(stages, 0, 0, self._scratch_bytes)
+
+
+def cut(length: int, count: int) -> list[range]:
+    ends = [length * i // count for i in range(count + 1)]
+    return list(itertools.starmap(range, itertools.pairwise(ends)))

@@ -1,0 +1,229 @@
+"""The stages of a chain's passes, and where their operands are."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from ogive.graph.chain import Chain, stages
+from ogive.graph.node import var
+from ogive.graph.program import Program, program
+from ogive.targets import geometry
+from ogive.targets.cpu.chains.linked import Address, Linked, Task, cut
+from ogive.targets.cpu.chains.unit_layer import UnitLayer, add_sum
+from ogive.targets.geometry import ITEM_SIZES, NUMBER, Layout
+from ogive.targets.planner import Place
+
+_MOST_PRODUCTS_TO_SHARD = 1 << 22  # in a layer
+_NARROW = 128
+_ENTRIES_OF_A_ROUND = 1 << 18  # of its layers' outputs, which then stay in the cache
+
+
+class Sizes(NamedTuple):
+    """x is `batch` × `fan_in`, in C order, and all layers are `width` wide."""
+
+    dtype: str
+    batch: int
+    fan_in: int
+    width: int
+    depth: int
+    is_training: bool
+    threads: int
+
+
+class Pass(abc.ABC):
+    """Its arguments are the chain's numbers, and then some `addresses`: those of y or its
+    cotangent, of what is kept if there is an activation, of x, and of the parameters. These come
+    layer by layer, the weights before the arrays.
+
+    What is kept has `kept_size` entries. First come the `tables`, each with a row for each layer:
+    the arrays, then the per-channel values. Each activation's input follows.
+    """
+
+    def __init__(self, chain: Chain, sizes: Sizes) -> None:
+        self.chain, self._sizes, self._linked = chain, sizes, Linked()
+        self._y, self._kept = self._argument(0), self._argument(1)
+        self._x = self._argument(2 if chain.activation else 1)
+        self.addresses = 3 if chain.activation else 2
+        self._parameters = self._next_layers()
+        self._row = sizes.width * ITEM_SIZES[sizes.dtype]  # in bytes
+        self._parts = _parts(sizes)
+        shares = cut(len(self._parts), min(sizes.threads, len(self._parts)))
+        self._shards = [range(self._parts[n[0]].start, self._parts[n[-1]].stop) for n in shares]
+        self.tables = self.kept_size = 0
+        if chain.activation:
+            wanted = (sizes.is_training,) * (1 + chain.arrays) + (False,) * len(chain.numbers)
+            self.stages = stages(chain.activation, wanted)
+            self.tables = chain.arrays + len(self.stages.per_channel.outputs)
+            inputs = sizes.batch * (sizes.depth if sizes.is_training else 1)
+            self.kept_size = (self.tables * sizes.depth + inputs) * sizes.width
+
+    def code(self) -> bytes:
+        """It is valid for as long as this object lives."""
+        self._add_stages()
+        return self._linked.code()
+
+    @abc.abstractmethod
+    def _add_stages(self) -> None: ...
+
+    def _in_shards(self, add: Callable[[range], None]) -> None:
+        self._linked.share([partial(add, rows) for rows in self._shards], self._sizes.threads)
+
+    def _layer(self, layer: int, rows: range) -> UnitLayer:
+        weight = self._dense(self._sizes.width, self._fan_in(layer))
+        threads = self._sizes.threads if len(self._shards) == 1 else 1
+        place = self._parameters[layer][0]
+        return UnitLayer(self._linked, self.chain.unit, (weight, place), len(rows), threads)
+
+    def _add_activation(
+        self,
+        stage: Program,
+        layer: int,
+        rows: range,
+        cotangents: Sequence[Address],
+        results: Sequence[Address],
+    ) -> None:
+        whole, row = self._dense(len(rows), self._sizes.width), self._dense(self._sizes.width)
+        tables = [(row, self._table(i, layer)) for i in range(self.tables)]
+        inputs = [
+            (whole, self._at(self._input_of_activation(layer), rows)),
+            *tables[: self.chain.arrays],
+            *[(NUMBER, Address(Place.VALUE, i)) for i in range(len(self.chain.numbers))],
+            *tables[self.chain.arrays :],
+            *[(whole, cotangent) for cotangent in cotangents],
+        ]
+        layouts, addresses = zip(*inputs, strict=True)
+        self._linked.add(self._linked.plan(stage, *layouts), *addresses, *results)
+
+    def _argument(self, number: int) -> Address:
+        return Address(Place.POINTER, len(self.chain.numbers) + number)
+
+    def _next_arguments(self, count: int) -> list[Address]:
+        self.addresses += count
+        return list(map(self._argument, range(self.addresses - count, self.addresses)))
+
+    def _next_layers(self) -> list[list[Address]]:
+        return [self._next_arguments(1 + self.chain.arrays) for _ in range(self._sizes.depth)]
+
+    def _table(self, which: int, layer: int = 0) -> Address:
+        return self._kept.after((which * self._sizes.depth + layer) * self._row)
+
+    def _input_of_activation(self, layer: int) -> Address:
+        before = self._sizes.batch * layer if self._sizes.is_training else 0
+        return self._table(self.tables).after(before * self._row)
+
+    def _at(self, array: Address, rows: range, columns: int = 0) -> Address:
+        """The first of these samples, in an array as wide as a layer's output unless told."""
+        item = ITEM_SIZES[self._sizes.dtype]
+        return array.after(rows.start * (columns or self._sizes.width) * item)
+
+    def _fan_in(self, layer: int) -> int:
+        return self._sizes.width if layer else self._sizes.fan_in
+
+    def _dense(self, *shape: int) -> Layout:
+        return geometry.dense(self._sizes.dtype, shape, range(len(shape)))
+
+
+class Gather(Pass):
+    """Copies the arrays to their tables, so that one call finds all per-channel values."""
+
+    def _add_stages(self) -> None:
+        copy = self._linked.plan(program(1, [var(0)]), self._dense(self._sizes.width))
+        for layer, (_, *arrays) in enumerate(self._parameters):
+            for i, array in enumerate(arrays):
+                self._linked.add(copy, array, self._table(i, layer))
+
+
+class Forward(Pass):
+    def _add_stages(self) -> None:
+        self._in_shards(self._add_layers)
+
+    def _add_layers(self, rows: range) -> None:
+        x, y = self._at(self._x, rows, self._sizes.fan_in), self._at(self._y, rows)
+        for layer in range(self._sizes.depth):
+            product = self._at(self._input_of_activation(layer), rows) if self.tables else y
+            self._layer(layer, rows).add_forward(x, product)
+            if self.tables:
+                self._add_activation(self.stages.forward, layer, rows, [], [y])
+            x = y
+
+
+class Backward(Pass):
+    """The addresses of the gradients follow the others, beginning with that of x if it is wanted.
+
+    It goes in *rounds* of some layers. First the shards go back through them, and leave each one's
+    output and the cotangent of its product. Then the threads share out the weights' gradients.
+    """
+
+    def __init__(self, chain: Chain, sizes: Sizes, is_x_wanted: bool) -> None:
+        super().__init__(chain, sizes)
+        self._to_x = self._next_arguments(1)[0] if is_x_wanted else None
+        self._gradients = self._next_layers()
+        self._round = max(1, _ENTRIES_OF_A_ROUND // (sizes.batch * sizes.width))
+        self._left_at: dict[Hashable, Address] = {}
+
+    def _add_stages(self) -> None:
+        depth = self._sizes.depth
+        for top in range(depth - 1, -1, -self._round):
+            layers = range(top, max(top - self._round, -1), -1)
+            self._in_shards(partial(self._go_back, layers))
+            for layer in layers if len(self._parts) > 1 else ():
+                terms = zip(*(self._sums(layer, part) for part in self._parts), strict=True)
+                for each, total in zip(terms, self._gradients[layer][1:], strict=True):
+                    add_sum(self._linked, self._dense(self._sizes.width), each, total)
+            # A layer's input is known again only when the layer below it has been gone through.
+            ready = range(min(top + 1, depth - 1), layers[-1] or -1, -1)
+            tasks = [task for layer in ready for task in self._tasks_to_weight(layer)]
+            self._linked.share(tasks, self._sizes.threads)
+
+    def _go_back(self, layers: range, rows: range) -> None:
+        passed_on = self._left("cotangent", 0, self._sizes.batch)
+        for layer in layers:
+            given = passed_on if layer + 1 < self._sizes.depth else self._y
+            if self.tables and (stage := self.stages.backward):
+                for part in (part for part in self._parts if part.start in rows):
+                    slope, y = (
+                        self._at(n, part) for n in (self._slope(layer), self._output(layer))
+                    )
+                    results = [slope, *self._sums(layer, part), y]
+                    self._add_activation(stage, layer, part, [self._at(given, part)], results)
+            if result := passed_on if layer else self._to_x:
+                self._layer(layer, rows).add_to_input(
+                    self._at(self._slope(layer), rows), self._at(result, rows, self._fan_in(layer))
+                )
+
+    def _tasks_to_weight(self, layer: int) -> list[Task]:
+        x = self._output(layer - 1) if layer else self._x
+        whole = self._layer(layer, range(self._sizes.batch))
+        return whole.tasks_to_weight(x, self._slope(layer), self._gradients[layer][0])
+
+    def _slope(self, layer: int) -> Address:
+        """The cotangent of a layer's product."""
+        return self._left("slope", layer, self._sizes.batch) if self.tables else self._y
+
+    def _output(self, layer: int) -> Address:
+        return self._left("output", layer, self._sizes.batch)
+
+    def _sums(self, layer: int, part: range) -> Sequence[Address]:
+        """A part's share of the gradients of a layer's arrays."""
+        if len(self._parts) == 1:
+            return self._gradients[layer][1:]
+        return [self._left((part, i), layer, 1) for i in range(self.chain.arrays)]
+
+    def _left(self, name: Hashable, layer: int, rows: int) -> Address:
+        """Scratch that lasts for a round, and one layer more."""
+        if (key := (name, layer % (self._round + 1))) not in self._left_at:
+            self._left_at[key] = self._linked.reserve(rows * self._row)
+        return self._left_at[key]
+
+
+def _parts(sizes: Sizes) -> list[range]:
+    """Those of the batch that have sums of their own. A shard has one or more. They do not depend
+    on the number of threads, and so neither do the results."""
+    _, batch, _, width, depth, *_ = sizes
+    # Each shard normalizes all the weights again, while a wide layer's threads would share that.
+    fewest = 16 if width <= _NARROW else width // 2
+    gains = depth > 1 and fewest <= batch <= _MOST_PRODUCTS_TO_SHARD // width**2
+    return cut(batch, 1 if not gains else 2 if batch < 256 else 4)
