@@ -1,7 +1,8 @@
 """Whole training steps, ours beside BatchNorm's: time with fused Adam, and memory.
 
-`python -m benchmarks.steps` prints a table of docs/speed.md. The memory is what the process
-holds between the forward and the backward pass, as glibc counts it, so it needs Linux.
+`python -m benchmarks.steps` prints a table of docs/speed.md, or of docs/gpu.md on a GPU. The memory
+is what the process holds between the forward and the backward pass, as the GPU's allocator or glibc
+counts it. The latter needs Linux.
 """
 
 import argparse
@@ -50,9 +51,9 @@ def by_hand(linear, width, depth):
     return ours, batch_norm_mlp(nn.SELU, width, depth), (INPUTS,)
 
 
-def cnns():
-    theirs = cnn(nn.Conv2d, lambda n: [nn.BatchNorm2d(n), nn.ReLU(inplace=True)])
-    return cnn(UnitConv2d, lambda n: [Normalized("relu", n)]), theirs, (1, 28, 28)
+def cnns(width=32, side=28):
+    theirs = cnn(nn.Conv2d, lambda n: [nn.BatchNorm2d(n), nn.ReLU(inplace=True)], width)
+    return cnn(UnitConv2d, lambda n: [Normalized("relu", n)], width), theirs, (1, side, side)
 
 
 def resnets():
@@ -83,6 +84,14 @@ OTHERS = [
     ("ResNet", resnets, 256),
     ("ResNet, channels last", partial(channels_last, resnets), 256),
 ]
+# The networks above leave a GPU waiting for Python. These keep it busy.
+LARGE = [
+    ("`MLP`, 16 × 256", partial(mlps, 256, 16), 65536),
+    ("`MLP`, 8 × 2048", partial(mlps, 2048, 8), 4096),
+    ("wide CNN", partial(cnns, 128, 56), 128),
+    ("wide CNN, channels last", partial(channels_last, partial(cnns, 128, 56)), 128),
+    ("ResNet", resnets, 8192),
+]
 FLAX = [(12, 32, 32), (64, 64, 2), (64, 64, 128)]
 
 
@@ -92,7 +101,9 @@ def step(model, optimizer, x, labels):
     optimizer.step()
 
 
-def bytes_in_use():
+def bytes_in_use(device):
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated()
     mallinfo = ctypes.CDLL(None).mallinfo2
     mallinfo.restype = type(
         "Info", (ctypes.Structure,), {"_fields_": [("n", ctypes.c_size_t * 10)]}
@@ -103,30 +114,51 @@ def bytes_in_use():
 
 def bytes_kept(model, x):
     gc.collect()
-    before, loss = bytes_in_use(), model(x).sum()
-    kept = bytes_in_use() - before
+    before, loss = bytes_in_use(x.device), model(x).sum()
+    kept = bytes_in_use(x.device) - before
     loss.backward()
     return kept
 
 
-def measure(build, batch, seconds, compiled):
-    """The seconds for a step, ours and the rival's: eager, and then compiled. Also the bytes that
-    each keeps when eager."""
+def in_cuda_graph(call):
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        call()
+    with torch.cuda.graph(graph, stream=side):
+        call()
+    return lambda: (graph.replay(), call)  # the call holds the tensors
+
+
+def steps(build, batch, device, compiled):
+    """Calls that have run twice, by (side, way); and the two eager models, and their input."""
     torch.manual_seed(0)
-    *models, shape = build()
-    x, labels = torch.randn(batch, *shape), torch.randint(CLASSES, (batch,))
-    if compiled:
-        torch.compiler.reset()
-        models += [torch.compile(model, dynamic=False) for model in build()[:2]]
-    calls = {
-        i: partial(step, model, torch.optim.Adam(model.parameters(), 1e-5, fused=True), x, labels)
-        for i, model in enumerate(models)
-    }
+    torch.compiler.reset()
+    x = torch.randn(batch, *build()[2]).to(device)
+    labels, calls, eager = torch.randint(CLASSES, (batch,)).to(device), {}, []
+    for way in ["eager"] + ["compiled"] * compiled + ["graph"] * x.is_cuda:
+        for side, model in zip(("ours", "theirs"), build(), strict=False):
+            eager += [model.to(device)]
+            adam = torch.optim.Adam(model.parameters(), 1e-5, fused=True, capturable=way == "graph")
+            model = torch.compile(model, dynamic=False) if way == "compiled" else model
+            call = partial(step, model, adam, x, labels)
+            calls[side, way] = in_cuda_graph(call) if way == "graph" else call
     for call in [*calls.values()] * 2:
         call()
+    return calls, eager[:2], x
+
+
+def warm(*arguments):
+    """Fill the compilers' caches on disk."""
+    steps(*arguments)
+
+
+def measure(build, batch, options):
+    """The seconds for each of `steps`, and the bytes that each side keeps when eager."""
+    calls, models, x = steps(build, batch, options.device, options.compiled)
     timing.settle_threads()
-    times = list(timing.interleave(calls, timing.wall_clock, seconds).values())
-    return times[::2], times[1::2], [bytes_kept(model, x) for model in models[:2]]
+    clock = timing.event_clock if x.is_cuda else timing.wall_clock
+    return timing.interleave(calls, clock, options.seconds), [bytes_kept(m, x) for m in models]
 
 
 def measure_flax(width, depth, batch, seconds):
@@ -175,33 +207,49 @@ def measure_flax(width, depth, batch, seconds):
     return timing.interleave(dict(calls), timing.wall_clock, seconds).values()
 
 
-def main():
+def parse():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=2, help="the least time for a network")
-    parser.add_argument("--compiled", action="store_true", help="also time both sides compiled")
-    parser.add_argument("--only", default="", help="run the networks with this in their name")
-    options = parser.parse_args()
+    add = parser.add_argument
+    add("--seconds", type=float, default=2, help="the least time for a network")
+    add("--compiled", action="store_true", help="also time both sides compiled")
+    add("--only", default="", help="run the networks with this in their name")
+    add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--warm", type=int, metavar="PROCESSES", help="first fill the compilers' caches at once")
+    return parser.parse_args()
+
+
+def main():
+    options = parse()
+    on_gpu = options.device == "cuda"
+    cases = [each for each in NARROW + OTHERS + LARGE * on_gpu if options.only in each[0]]
+    if options.warm:
+        with timing.fresh_processes(options.warm, TORCHINDUCTOR_COMPILE_THREADS="1") as pool:
+            for _, build, batch in cases:  # a failure comes up again below
+                pool.submit(warm, build, batch, options.device, options.compiled)
     timing.settle_allocator()
-    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads\n")
-    columns = ["batch", "our step, ms", "against eager", "against compiled", "both compiled"]
-    columns += ["our MB", "BatchNorm's MB"]
+    hardware = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} threads"
+    print(f"torch {torch.__version__}, {hardware}\n")
+    ratios = {"against eager": ("eager", "eager")}  # our way, and theirs
+    if options.compiled:
+        ratios |= {"against compiled": ("eager", "compiled"), "both compiled": ("compiled",) * 2}
+    if on_gpu:
+        ratios["both in a CUDA graph"] = ("graph", "graph")
+    columns = ["batch", "our step, ms", *ratios, "our MB", "BatchNorm's MB"]
     print(f"| network | {' | '.join(columns)} |\n| --- |" + " --: |" * len(columns))
     narrow = []
-    for case in (each for each in (*NARROW, *OTHERS) if options.only in each[0]):
+    for case in cases:
         name, build, batch = case
-        ours, theirs, kept = measure(build, batch, options.seconds, options.compiled)
-        gains = [rival / ours[0] for rival in theirs] + [theirs[-1] / own for own in ours[1:]]
+        times, kept = measure(build, batch, options)
+        gains = [times["theirs", other] / times["ours", own] for own, other in ratios.values()]
         narrow += [gains] * (case in NARROW)
-        cells = [f"{each:.2f}" for each in (1000 * ours[0], *gains, *(n / 1e6 for n in kept))]
-        cells[2:2] = [] if options.compiled else ["", ""]
-        print(f"| {name} | {batch} | {' | '.join(cells)} |", flush=True)
-    for depth, width, batch in FLAX if options.only in "Flax" else ():
-        own, rival = measure_flax(width, depth, batch, options.seconds)
-        times = f"{1000 * own:.2f} | | | {rival / own:.2f}"
-        print(f"| Flax `MLP`, {depth} × {width} | {batch} | {times} | | |", flush=True)
+        cells = 1000 * times["ours", "eager"], *gains, *(n / 1e6 for n in kept)
+        print(f"| {name} | {batch} | {' | '.join(f'{n:.2f}' for n in cells)} |", flush=True)
     if narrow:
         means = ", ".join(f"{geometric_mean(each):.2f}" for each in zip(*narrow, strict=True))
-        print(f"\nThe MLPs up to 96 wide, as geometric means: {means}")
+        print(f"\nThe MLPs up to 96 wide, as geometric means: {means}\n")
+    for depth, width, batch in FLAX if options.only in "Flax" and not on_gpu else ():
+        own, rival = measure_flax(width, depth, batch, options.seconds)
+        print(f"Flax, {depth} × {width}, batch {batch}: {1000 * own:.2f} ms, {rival / own:.2f}")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 HOME = Path(os.environ.get("OGIVE_PLATFORMS", ROOT / ".venv/platforms"))
-OLDEST_PYTHON, NEWEST_PYTHON = "3.11", "3.15"
+OLDEST_PYTHON, NEWEST_PYTHON = "3.12", "3.15"
 OWN_PYTHON = "{}.{}".format(*sys.version_info)  # an emulator then finds its bytecode compiled
 ENGINE = ["torch", "jax", "pytest", "mpmath", "entmax"]  # what tests/engine imports
 EXTRAS = ["ogive.torch", "ogive.flax", "ogive.linen", "ogive.equinox", "ogive.plotting", "blackjax"]

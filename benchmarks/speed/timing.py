@@ -52,6 +52,21 @@ def wall_clock(call, repeats):
     return (time.perf_counter() - started) / repeats
 
 
+def event_clock(call, repeats, *, queued=False):
+    """With `queued`, the calls wait behind a busy device, which hides the time to launch them."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda.synchronize()
+    if queued:
+        repeats = min(repeats, 8)
+        torch.cuda._sleep(repeats * 2_000_000)  # cycles: about a millisecond for each call
+    start.record()
+    for _ in range(repeats):
+        call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000 / repeats
+
+
 def _repeats(call, clock):
     """How many calls fill a turn. A cold or disturbed call must not decide it: with fewer repeats
     than its rivals, a call would bear more of each turn's cold start."""

@@ -198,21 +198,6 @@ def _placed(f, case):
     return f.to(case.device, torch.float32 if keeps else getattr(torch, case.dtype))
 
 
-def _event_clock(call, repeats, *, queued=False):
-    """With `queued`, the calls wait behind a busy device, which hides the time to launch them."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda.synchronize()
-    if queued:
-        repeats = min(repeats, 8)
-        torch.cuda._sleep(repeats * 2_000_000)  # cycles: about a millisecond for each call
-    start.record()
-    for _ in range(repeats):
-        call()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1000 / repeats
-
-
 def _peak_memory(call):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
@@ -239,7 +224,7 @@ def contest(case):
     if case.compiled_peers:
         peers |= {f"compiled {title}": call(every[title], compiled=True) for title in compilable}
     on_gpu = case.device == "cuda"
-    events = {"events": _event_clock, "queued": partial(_event_clock, queued=True)}
+    events = {"events": timing.event_clock, "queued": partial(timing.event_clock, queued=True)}
     return Contest(
         ours={each: call(ours, compiled=each == "compile") for each in case.interfaces},
         peers=peers,

@@ -12,10 +12,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar, cast
-
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
+from typing import Any, cast
 
 recent = functools.lru_cache(maxsize=256)
 _per_owner = functools.lru_cache(maxsize=1024)
@@ -39,7 +36,7 @@ class Memo(dict[Callable[..., Any], Callable[..., Any]]):
         return self.setdefault(function, _per_owner(functools.partial(function, self._owner)))
 
 
-def memoized(function: F) -> F:
+def memoized[F: Callable[..., Any]](function: F) -> F:
     """Remember the results in the `memo` of the first argument."""
 
     @functools.wraps(function)
@@ -49,7 +46,7 @@ def memoized(function: F) -> F:
     return cast(F, wrapper)
 
 
-class Registry(Generic[T]):
+class Registry[T]:
     """One object for each key, for as long as somebody holds it or it is among the `keep` newest.
 
     Those spare a loop that makes the same thing again and again.

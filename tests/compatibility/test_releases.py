@@ -11,6 +11,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
+from ogive.torch import BiasReluNorm, stored_initializer
 from tests.compatibility import subjects
 from tests.compatibility.observe import observe, train
 from tests.test_docs import as_a_user_would  # noqa: F401
@@ -35,14 +36,32 @@ def test_a_pickle_gives_its_output_and_gradients(name):
     assert_same(observe(pickle.loads(FILES[f"{name}.pickle"]), record["shape"]), record["results"])
 
 
-@pytest.mark.skipif(
-    list(sys.version_info[:2]) != RECORDS["python"], reason="a lambda is stored as bytecode"
-)
+@pytest.mark.skipif(sys.version_info[:2] != (3, 14), reason="a lambda is stored as bytecode")
 def test_a_pickled_layer_keeps_its_initializer():
-    layer = pickle.loads(FILES["lambda.pickle"])
+    layer = pickle.loads((FOLDER / "lambda-3.14.pickle").read_bytes())
     layer.bias.data.zero_()
     layer.reset_parameters()
     assert layer.bias.tolist() == [0.25] * 4
+
+
+@pytest.mark.skipif(sys.version_info[:2] == (3, 12), reason="its bytecode starts as that of 3.11")
+def test_a_layer_from_python_3_11_loads_and_does_not_run_its_bytecode():
+    layer = pickle.loads(pickle.dumps(pickle.loads(FILES["lambda.pickle"])))
+    assert layer.bias.tolist() == [0.25] * 4
+    with pytest.raises(RuntimeError, match="another version of Python"):
+        layer.reset_parameters()
+
+
+def test_only_bytecode_is_tied_to_a_version_of_python(monkeypatch):
+    starts = torch.nn.init.ones_, lambda tensor: tensor.fill_(0.25)
+    stored = pickle.dumps([BiasReluNorm(4, bias_init=each) for each in starts])
+    monkeypatch.setattr(stored_initializer, "_PYTHON", (4, 0))
+    by_name, by_value = pickle.loads(stored)
+    by_name.bias.data.zero_()
+    by_name.reset_parameters()
+    assert by_name.bias.tolist() == [1] * 4
+    with pytest.raises(RuntimeError, match="another version of Python"):
+        by_value.reset_parameters()
 
 
 @pytest.mark.parametrize("name", RECORDS["checkpoints"])

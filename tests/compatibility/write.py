@@ -1,7 +1,9 @@
 """Write the fixtures of a release: `python -m tests.compatibility.write CHECKOUT FOLDER`.
 
 Run it with CHECKOUT/src as PYTHONPATH, so that the release itself does the writing. The folder
-`v1` is from commit 68e605b. A fixture that no longer loads is a fault in the package.
+`v1` is from commit 68e605b on Python 3.11, and its `lambda-3.14.pickle` is the archive's
+`lambda.pickle` from that commit on Python 3.14. A fixture that no longer loads is a fault in the
+package.
 """
 
 import io

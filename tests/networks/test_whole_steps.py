@@ -218,21 +218,19 @@ def test_batched_cotangents_checkpointing_and_a_changed_output():
     assert_close(*(torch.autograd.grad(y.sum(), list(model.parameters())) for y in outputs))
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda hidden: hidden[3].register_forward_hook(lambda _, x, y: 2 * y),
-        lambda hidden: hidden.register_forward_pre_hook(lambda _, x: 2 * x[0]),
-        lambda hidden: hidden.insert(2, nn.Tanh()),
-        lambda hidden: hidden.__setitem__(5, Normalized("gelu", 7, axis=-1).double()),
-        lambda hidden: hidden.__setitem__(4, UnitLinear(7, 7, centre=True).double()),
-        lambda hidden: setattr(hidden[4], "bias", nn.Parameter(torch.ones(7).double())),
-        lambda hidden: setattr(hidden[5], "forward", torch.sin),
-        lambda hidden: nn.utils.parametrize.register_parametrization(
-            hidden[2], "weight", nn.Tanh()
-        ),
-    ],
-)
+CHANGES = [
+    lambda hidden: hidden[3].register_forward_hook(lambda _, x, y: 2 * y),
+    lambda hidden: hidden.register_forward_pre_hook(lambda _, x: 2 * x[0]),
+    lambda hidden: hidden.insert(2, nn.Tanh()),
+    lambda hidden: hidden.__setitem__(5, Normalized("gelu", 7, axis=-1).double()),
+    lambda hidden: hidden.__setitem__(4, UnitLinear(7, 7, centre=True).double()),
+    lambda hidden: setattr(hidden[4], "bias", nn.Parameter(torch.ones(7).double())),
+    lambda hidden: setattr(hidden[5], "forward", torch.sin),
+    lambda hidden: nn.utils.parametrize.register_parametrization(hidden[2], "weight", nn.Tanh()),
+]
+
+
+@pytest.mark.parametrize("change", CHANGES)
 def test_a_change_to_a_hidden_layer_takes_effect(change):
     model, x = mlp(), torch.randn(3, 5, dtype=torch.float64)
     before = model(x)

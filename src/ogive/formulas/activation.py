@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ParamSpec, overload
+from typing import Any, overload
 
 from ogive import spellings
 from ogive.formulas import parameters
@@ -18,15 +18,14 @@ from ogive.graph.limits import ScopeError
 from ogive.graph.node import Node, TraceError, decide, hole
 from ogive.graph.trace import no_lookups, trace
 
-P = ParamSpec("P")
 Rule = Callable[..., Real]
 _OPTIONS = ("derivative", "smooth", "learned", "shared", "domains", "moment_domains")
 
 
 @overload
-def activation(function: Callable[P, Real], /, **options: Any) -> Formula[P]: ...
+def activation[**P](function: Callable[P, Real], /, **options: Any) -> Formula[P]: ...
 @overload
-def activation(
+def activation[**P](
     *,
     derivative: Rule | Mapping[str, Rule] | None = None,
     smooth: bool = False,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from numpy.exceptions import AxisError
 
@@ -15,9 +15,9 @@ from ogive.frameworks import labelled, shapes
 from ogive.frameworks.views import SAME, View, Views
 from ogive.graph.program import ROW, ProgramFamily, Shape
 
-Axis: TypeAlias = int | Sequence[int] | None
+type Axis = int | Sequence[int] | None
 # The parameters, how far the row's axis moves, and the inputs with one value along each row.
-RowSignature: TypeAlias = tuple[Signature, int, Shape]
+type RowSignature = tuple[Signature, int, Shape]
 
 _NUMBERS, _SEQUENCES = (int, float), (tuple, list)
 _MOVED = tuple(View(depth=depth) for depth in range(64))  # as many axes as an array can have

@@ -9,7 +9,7 @@ import re
 import secrets
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from ogive import frameworks
 from ogive.formulas import axes, parameters
@@ -35,10 +35,8 @@ from ogive.graph.walk import (
 )
 from ogive.memo import Memo, Registry
 
-Real: TypeAlias = Any  # a number, an array of any library, or a symbol
-Domains: TypeAlias = Mapping[str, tuple[float, float]]
-P = ParamSpec("P")
-T = TypeVar("T")
+type Real = Any  # a number, an array of any library, or a symbol
+type Domains = Mapping[str, tuple[float, float]]
 
 
 class _Graphs(dict[Signature, Traced]):
@@ -49,7 +47,7 @@ _by_handle: Registry[Formula[...]] = Registry()
 _graphs_by_key: Registry[_Graphs] = Registry()
 
 
-class Formula(KerasConfig, Generic[P]):
+class Formula[**P](KerasConfig):
     """A function of some inputs and parameters, applied to each entry of arrays that broadcast.
     Make one with `ogive.activation`.
 
@@ -342,7 +340,7 @@ class Formula(KerasConfig, Generic[P]):
         return program(count, outputs, [ROW if each else FULL for each in per_row], depth)
 
 
-def per_formula(build: Callable[..., T]) -> Callable[..., T]:
+def per_formula[T](build: Callable[..., T]) -> Callable[..., T]:
     """Cache `build(f, *constants)`, in a way that also works inside torch.compile."""
 
     def look_up(handle: str, *constants: Any) -> T:  # the compiler passes on only plain values
@@ -356,7 +354,7 @@ def per_formula(build: Callable[..., T]) -> Callable[..., T]:
 
 
 @per_formula
-def _derivative(f: Formula[P], wrt: str) -> Formula[P]:
+def _derivative[**P](f: Formula[P], wrt: str) -> Formula[P]:
     coefficient = re.fullmatch(r"(\w+)\[(\d+)\]", wrt)
     name = coefficient[1] if coefficient else wrt
     if name not in ("x", *f.inputs, *f.defaults):

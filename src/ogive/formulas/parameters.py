@@ -6,14 +6,14 @@ import difflib
 import inspect
 import itertools
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from ogive.graph.node import Node, TraceError, const, var
 
-Default: TypeAlias = float | tuple[float, ...]  # a tuple is a list of coefficients
+type Default = float | tuple[float, ...]  # a tuple is a list of coefficients
 # The parameters that a call gives: a name, or the name and length of a list.
-Signature: TypeAlias = tuple[str | tuple[str, int], ...]
-Symbols: TypeAlias = dict[str, Any]
+type Signature = tuple[str | tuple[str, int], ...]
+type Symbols = dict[str, Any]
 
 MAX_COEFFICIENTS = 64
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)

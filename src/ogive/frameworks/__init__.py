@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from numpy import ndarray
 
@@ -15,7 +15,6 @@ from ogive.frameworks.views import Views, inward, outward
 from ogive.graph.node import Node
 from ogive.graph.program import ProgramFamily
 
-T = TypeVar("T")
 _NUMPY_TYPES = (ndarray, float, int)
 _SYMBOLS = (Node, symbols.StandIn)
 _adapters: dict[type, Adapter] = {}  # to spare each call an import statement
@@ -84,7 +83,7 @@ def _search(values: Sequence[Any]) -> Adapter | None:
     return None
 
 
-def untraced(function: Callable[..., T], *constants: Hashable) -> T:
+def untraced[T](function: Callable[..., T], *constants: Hashable) -> T:
     """`function(*constants)`. torch.compile calls it while compiling, and does not look inside."""
     if _is_compiling():
         import ogive.frameworks.torch.dynamo as dynamo

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import reduce
-from typing import TypeAlias
 
 from ogive.frameworks import taylor
 from ogive.graph import ops
@@ -17,8 +16,8 @@ from ogive.graph.node import CONDITIONS, INF, Node, make, select, var
 from ogive.graph.program import Program, program
 from ogive.graph.walk import Definition, ordered, precise_values, rewrite, substitute
 
-Path: TypeAlias = tuple[tuple[Node, bool], ...]  # the tests of some selects, and their outcomes
-Paths: TypeAlias = tuple[Path, ...]
+type Path = tuple[tuple[Node, bool], ...]  # the tests of some selects, and their outcomes
+type Paths = tuple[Path, ...]
 
 _ALWAYS: Paths = ((),)
 _MOST_PATHS = 32

@@ -6,11 +6,11 @@ A view is plain data, so a kernel can apply it to strides once, and autograd rec
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from ogive.graph.program import Shape
 
-MoveAxis: TypeAlias = Callable[[Any, Any, Any], Any]  # as NumPy's
+type MoveAxis = Callable[[Any, Any, Any], Any]  # as NumPy's
 
 
 class View(NamedTuple):
@@ -30,7 +30,7 @@ class View(NamedTuple):
 
 # One for each input, then one for each result. So they fit the program's vjp as well, whose last
 # inputs are the results' cotangents.
-Views: TypeAlias = tuple[View, ...]
+type Views = tuple[View, ...]
 
 SAME = View()
 ONE_MORE_AXIS = View(inner=(1,))

@@ -24,6 +24,23 @@ class Chain(NamedTuple):
     def arrays(self) -> int:
         return self.activation.inputs - 1 - len(self.numbers) if self.activation else 0
 
+    def stages(self, is_training: bool) -> Stages:
+        assert self.activation
+        wanted = (is_training,) * (1 + self.arrays) + (False,) * len(self.numbers)
+        return _stages(self.activation, wanted)
+
+    def tables(self, is_training: bool) -> int:
+        """How many values a channel has: its arrays', and those that follow from them."""
+        if not self.activation:
+            return 0
+        return self.arrays + len(self.stages(is_training).per_channel.outputs)
+
+    def kept_size(self, batch: int, width: int, depth: int, is_training: bool) -> int:
+        """The entries that a forward pass keeps: each table, with a row for each layer, and then
+        each activation's input."""
+        inputs = batch * (depth if is_training else 1) if self.activation else 0
+        return (self.tables(is_training) * depth + inputs) * width
+
 
 class Stages(NamedTuple):
     """An activation with its per-channel values apart, so that all layers get theirs at once."""
@@ -34,7 +51,7 @@ class Stages(NamedTuple):
 
 
 @memoized
-def stages(activation: Program, wanted: tuple[bool, ...]) -> Stages:
+def _stages(activation: Program, wanted: tuple[bool, ...]) -> Stages:
     """`wanted` says which inputs get gradients."""
     count, (y,) = activation.inputs, without_steering(activation.outputs)
     vjp = activation.vjp(wanted) if any(wanted) else None

@@ -13,7 +13,7 @@ import sys
 import weakref
 from collections.abc import Callable, Container
 from contextvars import ContextVar
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from ogive.graph.limits import TraceError as TraceError
 from ogive.graph.limits import count_step
 from ogive.memo import fork_safe_lock
 
-Operand: TypeAlias = "Node | float"
+type Operand = "Node | float"
 
 ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg"})  # each passes NaN on
 CONDITIONS = frozenset({"flag", "lt", "le", "eq", "and", "or", "not"})

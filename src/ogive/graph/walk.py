@@ -5,16 +5,15 @@ from __future__ import annotations
 import hashlib
 import operator
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from ogive.graph.node import REDUCTIONS, Node, make, var
 
-T = TypeVar("T")
 Listing = tuple[tuple[tuple[str, Any, tuple[int, ...]], ...], tuple[int, ...]]
 _RENAMED = {"strict": "passing_nan", "vanish": "derivative_only"}  # since format 1
 
 
-def ordered(
+def ordered[T](
     roots: Iterable[T],
     skip: Container[T] = (),
     children: Callable[[T], Sequence[T]] = operator.attrgetter("args"),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ogive.formulas import Formula, GatedUnit
 from ogive.frameworks.views import Views
-from ogive.graph.program import Program, Shape
+from ogive.graph.program import Program, ProgramFamily, Shape
 from ogive.layers import channels
 from ogive.layers.storage import Defaults, Readings, reader
 from ogive.memo import recent
@@ -64,31 +64,32 @@ class Spec:
             return False
         return bool(self.learned) or not f._family.program(()).is_cheap
 
-    @functools.cached_property
-    def as_program(self) -> tuple[Program, tuple[float, ...]] | None:
-        """A layer of one number as a program of x, its arrays and these numbers."""
-        f, names = self.function, (*self.learned, *self.fixed_per_channel, *self.fixed)
+    @property
+    def in_family(self) -> tuple[ProgramFamily, tuple[str, ...], tuple[float, ...]] | None:
+        """A layer of one number as a program of x, its arrays and some numbers: the program's
+        family, its signature, and those numbers."""
+        f, values = self.function, (*self.learned, *self.fixed_per_channel, *self.fixed)
         if not f._is_plain or self.groups is not None:
             return None
-        return f._family.program(tuple(dict(names))), tuple(dict(self.fixed).values())
+        return f._family, tuple(name for name, _ in values), tuple(n for _, n in self.fixed)
 
     @functools.cached_property
     def plain_call(self) -> Callable[[Shape], PlainCall | None]:
-        """For the shape of an x, the call as `as_program`, or None if that needs `apply`."""
+        """For the shape of an x, the call as a program, or None if that needs `apply`."""
         return recent(self._plain_call)
 
     def _plain_call(self, shape: Shape) -> PlainCall | None:
         rank, axis = len(shape), self.axis
-        if not (rank and self.as_program):
+        if not (rank and (found := self.in_family)):
             return None
-        program, numbers = self.as_program
+        family, signature, numbers = found
         names = tuple(dict(self.learned + self.fixed_per_channel))
         views: Views = ()
         if self.features is not None:
             if not -rank <= axis < rank or shape[axis] != self.features:
                 return None
             views = channels.views_of_arrays(len(names) + len(numbers), ~axis % rank)
-        return PlainCall(program, names, numbers, views)
+        return PlainCall(family.program(signature), names, numbers, views)
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

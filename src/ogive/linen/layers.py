@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, field, fields
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +20,8 @@ from ogive.layers import build, plain
 from ogive.layers.arguments import Function, Names, integer
 from ogive.layers.storage import raw_unit_scale
 
-Kind = TypeVar("Kind", bound=type[nn.Module])
 
-
-def gathering_params(cls: Kind) -> Kind:
+def gathering_params[Kind: type[nn.Module]](cls: Kind) -> Kind:
     """A dataclass takes no `**params`, so gather unknown keywords into the field `params`."""
     init, known = cls.__init__, {each.name for each in fields(cls)}
 

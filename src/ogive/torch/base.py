@@ -1,7 +1,6 @@
 """The module that holds the parameters of a spec."""
 
-import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,10 @@ from ogive.layers import arguments
 from ogive.layers.arguments import Traced, Trainable
 from ogive.layers.build import Built
 from ogive.torch import per_sample, recomputing, shortcuts
+from ogive.torch.stored_initializer import StoredInitializer
 
 Device = torch.device | str | int | None
+_Initializer = StoredInitializer  # the name in pickles of format 1
 
 
 def mark(value: Any) -> Any:
@@ -87,7 +88,7 @@ class FormulaLayer(nn.Module):
                 copy_into(tensor, torch.tensor(start, dtype=tensor.dtype, device=tensor.device))
 
     def _compute(self, x: Tensor, others: tuple[Any, ...]) -> Any:
-        y = None if others else shortcuts.applied(self.spec, x, own_parameters(self))
+        y = None if others else shortcuts.applied(self.spec, x, self._at_hand())
         if y is None:
             return self._in_general(x, others)
         if y.numel() >= recomputing.FEWEST_ENTRIES:
@@ -108,6 +109,10 @@ class FormulaLayer(nn.Module):
         recomputing.remember(y, self.spec, x, arrays)
         return y
 
+    def _at_hand(self) -> Mapping[str, Any]:
+        """Those of `_arrays` that take no time to find."""
+        return own_parameters(self)
+
     def _arrays(self) -> dict[str, Tensor]:
         held = own_parameters(self)
         return {name: held[name] if name in held else getattr(self, name) for name in self._starts}
@@ -117,7 +122,7 @@ def _kept(start: Any) -> Any:
     """What `reset_parameters` needs of a start. A parameter on the meta device has no values."""
     if isinstance(start, Trainable):
         return None if isinstance(start.array, Traced) else np.array(start.array.tolist())
-    return _Initializer(start) if callable(start) else start
+    return StoredInitializer(start) if callable(start) else start
 
 
 def overwrite(x: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
@@ -151,26 +156,3 @@ def copy_into(tensor: Any, source: Tensor) -> None:
         whole = source.expand(tensor.shape).contiguous()
         source = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
     tensor.copy_(source)
-
-
-class _Initializer:
-    """A user's initializer, kept for `reset_parameters`. It pickles even if it is a lambda."""
-
-    def __init__(self, function: Callable[[Tensor], Any]) -> None:
-        self.function = function
-
-    def __call__(self, tensor: Tensor) -> None:
-        result = self.function(tensor)
-        if isinstance(result, Tensor) and result is not tensor:  # such as torch.randn_like
-            tensor.copy_(result)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Initializer":
-        return self
-
-    def __getstate__(self) -> bytes:
-        import cloudpickle
-
-        return cloudpickle.dumps(self.function)
-
-    def __setstate__(self, state: bytes) -> None:
-        self.function = pickle.loads(state)

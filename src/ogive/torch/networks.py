@@ -101,6 +101,8 @@ class MLP(nn.Module):
         for inputs, norm in layers:
             self.hidden.append(UnitLinear(inputs, width, init_norm=norm, **where))
             self.hidden.append(Normalized(f, width, axis=-1, **start.activation, **where))
+        for later in list(self.hidden)[3::2]:  # equal specs take time to compare
+            later.spec = self.hidden[1].spec
         self.head = ZeroLinear(width, out_features, **where)
 
     def forward(self, x: Tensor) -> Tensor:

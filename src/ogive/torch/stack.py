@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from ogive.formulas.rows import unit_program
 from ogive.frameworks.torch import chain, private
+from ogive.frameworks.torch.kernels import PLAIN
 from ogive.graph.chain import Chain
 from ogive.torch.activations import Normalized
 from ogive.torch.unit import UnitLinear
@@ -15,21 +18,42 @@ from ogive.torch.unit import UnitLinear
 
 def run_together(hidden: nn.Module, x: Tensor) -> Tensor:
     """`hidden(x)`, for pairs of a `UnitLinear` and a `Normalized` one."""
-    layers: list[Any] = list(hidden) if chain.takes(x) and type(hidden) is nn.Sequential else []
+    layers: list[Any] = list(hidden) if _takes(x) and type(hidden) is nn.Sequential else []
     if not layers or type(layers[0]) is not UnitLinear:
         return hidden(x)
     # Their dictionaries are several times as quick to read as their attributes.
     insides: list[Any] = list(map(vars, layers))
     width = layers[0].out_features
+    if is_dynamo_compiling():  # it notices a replaced method only if that was read
+        _ = [each.forward for each in (hidden, *layers)]
     if not private.are_bare([vars(hidden), *insides]):
         return hidden(x)
     if not chain.gains(x.shape, width):  # the first layer may be much larger than the others
         x, layers, insides = _in_turn(layers[:2], x), layers[2:], insides[2:]
-    if parameters := _parameters(layers, insides):
-        described = Chain(unit_program(centre=layers[0].centre), *layers[1].spec.as_program)
-        if (y := chain.run(x, described, width, parameters)) is not None:
-            return y
-    return _in_turn(layers, x)
+    parameters = _parameters(layers, insides)
+    y = _run(x, layers[0].centre, layers[1].spec, width, parameters) if parameters else None
+    return _in_turn(layers, x) if y is None else y
+
+
+def _takes(x: Tensor) -> bool:
+    if not is_dynamo_compiling():
+        return chain.takes(x)
+    return not torch.compiler.is_exporting() and chain.is_usual(x)
+
+
+def _run(x: Tensor, centre: bool, spec: Any, width: int, parameters: list[Any]) -> Tensor | None:
+    family, signature, numbers = spec.in_family
+    if not is_dynamo_compiling():
+        described = Chain(unit_program(centre=centre), family.program(signature), numbers)
+        return chain.run(x, described, width, parameters)
+    import ogive.frameworks.torch.dynamo as dynamo
+    import ogive.torch.compiled_stack as compiled_stack
+
+    gains = chain.gains(x.shape, width) and chain.gains((*x.shape[:-1], width), width)
+    if not (gains and all(type(each) in PLAIN for each in parameters)):
+        return None
+    values = *dynamo.fixed(numbers), x, *parameters
+    return compiled_stack.run(centre, family.key, signature, len(numbers), *values)
 
 
 def _in_turn(layers: list[Any], x: Tensor) -> Tensor:
@@ -43,7 +67,7 @@ def _parameters(layers: list[Any], insides: list[dict[str, Any]]) -> list[Any]:
     if not layers or list(map(type, layers)) != [UnitLinear, Normalized] * (len(layers) // 2):
         return []
     spec, centre = layers[1].spec, layers[0].centre
-    if spec.axis != -1 or not (spec.learned and spec.as_program) or spec.fixed_per_channel:
+    if spec.axis != -1 or not (spec.learned and spec.in_family) or spec.fixed_per_channel:
         return []
     parameters: list[Any] = []
     names, held = [name for name, _ in spec.learned], private.PARAMETERS
@@ -51,9 +75,7 @@ def _parameters(layers: list[Any], insides: list[dict[str, Any]]) -> list[Any]:
         own = linear[held]
         if own.get("bias", True) is not None or linear["centre"] != centre or norm.get("inplace"):
             return []
-        if norm["spec"] is not spec:
-            if norm["spec"] != spec:
-                return []
-            norm["spec"] = spec  # so that the next call need not compare them
+        if norm["spec"] is not spec and norm["spec"] != spec:
+            return []
         parameters += own.get("weight"), *map(norm[held].get, names)
     return parameters

@@ -30,8 +30,12 @@ _traits = operator.attrgetter("dtype", "shape", "is_cpu")
 
 
 def takes(x: Tensor) -> bool:
-    """Whether x is a plain tensor on the CPU, and nothing could tell the difference."""
-    if is_dynamo_compiling() or type(x) not in PLAIN or not private.is_eager():
+    """Whether x `is_usual`, and nothing could tell the difference."""
+    return not is_dynamo_compiling() and private.is_eager() and is_usual(x)
+
+
+def is_usual(x: Tensor) -> bool:
+    if type(x) not in PLAIN:
         return False
     is_plain = x.is_cpu and x.layout is torch.strided and not x.is_nested
     return is_plain and not torch.is_autocast_enabled("cpu")
@@ -39,9 +43,26 @@ def takes(x: Tensor) -> bool:
 
 def gains(shape: Shape, width: int) -> bool:
     """Whether a layer of this width is quicker in a chain, for an x of this shape."""
-    if not (shape and 0 < width <= _MOST_WIDTH and shape[-1] <= _MOST_FAN_IN) or 0 in shape:
+    holds: Any = bool
+    if is_dynamo_compiling():  # a size that depends on data does not count as small
+        from torch.fx.experimental.symbolic_shapes import guard_or_false as holds
+    if not (len(shape) and 0 < width <= _MOST_WIDTH and holds(shape[-1] <= _MOST_FAN_IN)):
         return False
-    return prod(shape[:-1]) <= _MOST_SAMPLES or prod(shape) * width <= _MOST_PRODUCTS
+    size, most = prod(shape), max(_MOST_PRODUCTS // width, _MOST_SAMPLES * shape[-1])
+    return holds(size > 0) and holds(size <= most)
+
+
+def fits(chain: Chain, tensors: Sequence[Tensor]) -> bool:
+    """Whether x and the parameters have the dtypes and shapes that a launch needs."""
+    (x, weight, *_), depth = tensors, (len(tensors) - 1) // (1 + chain.arrays)
+    shapes = _shapes_of_inputs(chain, x.shape, weight.shape[0], depth)
+    are_alike = list(map(_traits, tensors)) == [(x.dtype, each, True) for each in shapes]
+    return are_alike and x.dtype in _DTYPES and kernels.has_kernels(kernels.CPU)
+
+
+def _shapes_of_inputs(chain: Chain, x: Shape, width: int, depth: int) -> list[Shape]:
+    arrays = [(width,)] * chain.arrays
+    return [tuple(x), (width, x[-1]), *arrays] + [(width, width), *arrays] * (depth - 1)
 
 
 def run(x: Tensor, chain: Chain, width: int, parameters: Sequence[Any]) -> Tensor | None:
@@ -51,7 +72,7 @@ def run(x: Tensor, chain: Chain, width: int, parameters: Sequence[Any]) -> Tenso
         x.requires_grad or any(type(each) in PLAIN and each.requires_grad for each in parameters)
     )
     sizes = x.shape, width, len(parameters)
-    if not (launch := _launch(chain, x.dtype, *sizes, is_training, torch.get_num_threads())):
+    if not (launch := launch_for(chain, x.dtype, *sizes, is_training, torch.get_num_threads())):
         return None
     x = x.resolve_neg().contiguous()
     if not (addresses := launch.for_forward.addresses(x, *parameters)):
@@ -61,7 +82,7 @@ def run(x: Tensor, chain: Chain, width: int, parameters: Sequence[Any]) -> Tenso
     return _apply(launch, addresses, x, *parameters)
 
 
-class _Planned:
+class Planned:
     """The tensors that a native call expects."""
 
     def __init__(self, dtype: torch.dtype, shapes: Sequence[Shape]) -> None:
@@ -88,7 +109,7 @@ class _Planned:
         return is_dense and all(each.is_contiguous() and not each.is_neg() for each in tensors)
 
 
-class _Launch:
+class Launch:
     """Runs a chain on tensors of fixed shapes."""
 
     def __init__(
@@ -98,12 +119,14 @@ class _Launch:
         from ogive.targets.cpu.chains.passes import Sizes
 
         *batch, fan_in = shape
-        self.chain, name, arrays = chain, kernels.DTYPES[dtype], [(width,)] * chain.arrays
-        self._call = ChainCall(chain, Sizes(name, prod(batch), fan_in, width, depth, *options))
-        inputs = [tuple(shape), (width, fan_in), *arrays] + [(width, width), *arrays] * (depth - 1)
-        results = [(*batch, width), (self._call.kept_size,)][: 1 + bool(chain.activation)]
-        self.for_forward = _Planned(dtype, inputs)
-        self.for_backward = _Planned(dtype, results + inputs)
+        self.chain, name = chain, kernels.DTYPES[dtype]
+        sizes = Sizes(name, prod(batch), fan_in, width, depth, *options)
+        self._call = ChainCall(chain, sizes)
+        inputs, results = _shapes_of_inputs(chain, shape, width, depth), [(*batch, width)]
+        if chain.activation:
+            results.append((chain.kept_size(sizes.batch, width, depth, sizes.is_training),))
+        self.for_forward = Planned(dtype, inputs)
+        self.for_backward = Planned(dtype, results + inputs)
         self._new_results, self._new_gradients = (
             [kernels.allocator(dense(name, n, range(len(n))), kernels.CPU) for n in shapes]
             for shapes in (results, inputs)
@@ -117,27 +140,27 @@ class _Launch:
         return results
 
     def backward(self, addresses: list[int], is_x_wanted: bool) -> list[Any]:
-        """The gradients of x and of the parameters."""
+        """The gradients of x, if it is wanted, and of the parameters."""
         gradients = list(map(operator.call, self._new_gradients[not is_x_wanted :]))
         addresses += map(Tensor.data_ptr, gradients)
         self._call.backward(is_x_wanted)(addresses, kernels.team(torch.get_num_threads()))
-        return gradients if is_x_wanted else [None, *gradients]
+        return gradients
 
 
 @functools.lru_cache(maxsize=64)  # few, as each holds a record of all its layers
-def _launch(
+def launch_for(
     chain: Chain, dtype: torch.dtype, shape: Shape, width: int, count: int, *options: Any
-) -> _Launch | None:
+) -> Launch | None:
     depth = count // (1 + chain.arrays)
-    fits = gains(shape, width) and (depth == 1 or gains((*shape[:-1], width), width))
-    if fits and dtype in _DTYPES and kernels.has_kernels(kernels.CPU):
-        return _Launch(chain, dtype, shape, width, depth, *options)
+    is_worth_it = gains(shape, width) and (depth == 1 or gains((*shape[:-1], width), width))
+    if is_worth_it and dtype in _DTYPES and kernels.has_kernels(kernels.CPU):
+        return Launch(chain, dtype, shape, width, depth, *options)
     return None
 
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, launch: _Launch, addresses: Any, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, launch: Launch, addresses: Any, *inputs: Tensor) -> Tensor:
         y, *kept = launch.forward(addresses)
         ctx.launch = launch
         ctx.save_for_backward(*kept, *inputs)
@@ -150,34 +173,37 @@ class _Node(torch.autograd.Function):
         if not is_dynamo_compiling() and not torch.is_grad_enabled() and private.is_eager():
             tensors = cotangent.contiguous(), *saved
             if addresses := launch.for_backward.addresses(*tensors):
-                return None, None, *launch.backward(addresses, ctx.needs_input_grad[2])
-        inputs = saved[bool(launch.chain.activation) :]
-        return None, None, *_recorded_backward(launch.chain, cotangent, *inputs)
+                is_x_wanted = ctx.needs_input_grad[2]
+                return *[None] * (3 - is_x_wanted), *launch.backward(addresses, is_x_wanted)
+        inputs = saved if launch.chain.activation is None else saved[1:]
+        return None, None, *recorded_backward(launch.chain, cotangent, *inputs)
 
 
 _apply = private.bare_apply(_Node)
 private.shorten_backward(_Node, _Node.backward)
 
 
-def _recorded_backward(
-    chain: Chain, cotangent: Tensor, x: Tensor, *parameters: Tensor
-) -> list[Tensor]:
-    """The same gradients from operations that torch can see, beginning with the forward pass."""
+def recorded(chain: Chain, x: Tensor, *parameters: Tensor) -> tuple[Tensor, list[Any]]:
+    """The same output from operations that torch can see, and the inputs of each layer's parts."""
     each, activation, layers = 1 + chain.arrays, chain.activation, []
     for start in range(0, len(parameters), each):
         weight, *arrays = parameters[start : start + each]
         (unit,) = _value(chain.unit, weight)
-        inputs = [x @ unit.T, *arrays, *chain.numbers] if activation else []
-        layers.append((x, weight, unit, inputs))
-        x = _value(activation, *inputs)[0] if activation else x
+        product = x @ unit.T
+        layers.append((x, weight, unit, [product, *arrays, *chain.numbers]))
+        x = _value(activation, *layers[-1][-1])[0] if activation else product
+    return x, layers
+
+
+def recorded_backward(chain: Chain, cotangent: Tensor, *inputs: Tensor) -> list[Tensor]:
+    """The same for the gradients, beginning with the forward pass."""
+    each, activation = 1 + chain.arrays, chain.activation
     gradients: list[Tensor] = []
-    for x, weight, unit, inputs in reversed(layers):
+    for x, weight, unit, own in reversed(recorded(chain, *inputs)[1]):
         sums: Sequence[Tensor] = ()
         if activation:
             wanted = (True,) * each + (False,) * len(chain.numbers)
-            cotangent, *sums = autograd.run_recorded(
-                activation, wanted, (True,), [*inputs, cotangent]
-            )
+            cotangent, *sums = autograd.run_recorded(activation, wanted, (True,), [*own, cotangent])
         to_unit = cotangent.reshape(-1, len(unit)).T @ x.reshape(-1, x.shape[-1])
         to_weight = autograd.run_recorded(chain.unit, (True,), (True,), [weight, to_unit])
         gradients, cotangent = [*to_weight, *sums, *gradients], cotangent @ unit

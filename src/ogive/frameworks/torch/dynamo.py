@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from ogive.frameworks import numpy as numpy_adapter
 from ogive.frameworks.torch import autograd, conversions, operator, private, routes
-from ogive.graph.program import ProgramFamily
+from ogive.graph.program import Program, ProgramFamily
 
 _NUMBERS = (int, float)
 _in_graphs: dict[
@@ -28,8 +28,7 @@ _in_graphs: dict[
 @torch.compiler.allow_in_graph
 def in_graph(key: str, signature: Hashable, *values: Any) -> Sequence[Tensor]:
     """`run`, as one node of Dynamo's graph. Tracing further down sees our derivative rules."""
-    family = _in_graphs.setdefault(key, ProgramFamily.find(key))
-    program = family.program(signature)
+    program = pinned(key, signature)
     if autograd.is_eager() and any(map(_has_tangent, values)):
         # A graph that runs as it is enters forward mode without telling Python.
         inputs, _ = conversions.convert(values)
@@ -38,6 +37,11 @@ def in_graph(key: str, signature: Hashable, *values: Any) -> Sequence[Tensor]:
         plain = [each.detach() if isinstance(each, Tensor) else each for each in inputs]
         return autograd.record(program, lambda: routes.run(program, plain), inputs)
     return tuple(routes.run(program, values))
+
+
+def pinned(key: str, signature: Hashable) -> Program:
+    """A program of the family with this key, which from now on is never freed."""
+    return _in_graphs.setdefault(key, ProgramFamily.find(key)).program(signature)
 
 
 def _has_tangent(value: Any) -> bool:
@@ -59,10 +63,10 @@ class _Results:
 
 def constant(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`, computed while compiling."""
-    return getattr(_Results, _store(function, *_fixed(arguments)))
+    return getattr(_Results, _store(function, *fixed(arguments)))
 
 
-def _fixed(values: Sequence[Any]) -> list[Any]:
+def fixed(values: Sequence[Any]) -> list[Any]:
     """Numbers as constants: if one changes, the caller is compiled again."""
     return [guard_scalar(value) if isinstance(value, _NUMBERS) else value for value in values]
 
@@ -90,7 +94,7 @@ class TracedNumPyAdapter(numpy_adapter.NumPyAdapter):
         self, family: ProgramFamily, signature: Hashable, values: Sequence[Any]
     ) -> Sequence[Any]:
         if not any(isinstance(value, np.ndarray) for value in values):
-            return [float(y) for y in _on_numbers(family.key, signature, *_fixed(values)).split()]
+            return [float(y) for y in _on_numbers(family.key, signature, *fixed(values)).split()]
         tensors = [torch.from_numpy(v) if isinstance(v, np.ndarray) else v for v in values]
         return [result.numpy() for result in in_graph(family.key, signature, *tensors)]
 

@@ -7,7 +7,6 @@ through public names. Only a feature that has no such route raises an error.
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
@@ -199,7 +198,6 @@ CAN_RECOMPUTE = bool(saved_tensors_hooks and _find("torch:Tensor._version"))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
 PARAMETERS = "_parameters"
-_hooks, _global_hooks = operator.itemgetter(*_HOOKS), operator.attrgetter(*_GLOBAL_HOOKS)
 CAN_SEE_INTO_MODULES = _has_all(nn.Module(), PARAMETERS, *_HOOKS) and _has_all(
     nn.modules.module, *_GLOBAL_HOOKS
 )
@@ -219,16 +217,16 @@ def have_hooks(layers: Iterable[nn.Module]) -> bool:
     """Whether a call of any of them runs a hook of its own."""
     if not CAN_SEE_INTO_MODULES:
         return any(v for each in layers for k, v in vars(each).items() if "hooks" in k)
-    return any(any(_hooks(vars(each))) for each in layers)
+    return any(getattr(each, name) for each in layers for name in _HOOKS)
 
 
 def are_bare(insides: Sequence[dict[str, Any]]) -> bool:
     """Whether a call of each module with these `vars` is a call of its class's `forward`, and no
     more. If so, each has its parameters under `PARAMETERS`."""
-    if not CAN_SEE_INTO_MODULES or any(_global_hooks(nn.modules.module)):
+    if not CAN_SEE_INTO_MODULES or any(getattr(nn.modules.module, n) for n in _GLOBAL_HOOKS):
         return False
-    is_patched = any(map(operator.contains, insides, itertools.repeat("forward")))
-    return not (is_patched or any(itertools.chain.from_iterable(map(_hooks, insides))))
+    is_patched = any("forward" in each for each in insides)
+    return not (is_patched or any(each[name] for each in insides for name in _HOOKS))
 
 
 # Features that torch offers no public way to build.

@@ -110,10 +110,10 @@ def is_better_inline(program: Program, values: Sequence[Any]) -> bool:
     tensors = [value for value in values if type(value) is not float]
     if all(tensor.ndim == 0 for tensor in tensors):  # as in a kernel's template: flex attention
         return "expect" not in program.operations
-    if _is_small_arithmetic(program, tensors):
-        return True
+    if not program.is_cheap:
+        return _is_small_arithmetic(program, tensors)
     # Given a backward pass, the compiler would save its masks, which is several times as slow.
-    if not program.is_cheap or (max(program.shaped_as) >= 0 and program.operations & CONDITIONS):
+    if max(program.shaped_as) >= 0 and program.operations & CONDITIONS:
         return False
     if not tensors[0].is_cpu:  # where memory is no faster for being ours
         return True

@@ -218,6 +218,8 @@ class FixedNorm(FormulaLayer):
                 arrays[name] = arrays[name].detach()
         return arrays
 
+    _at_hand = _arrays
+
     def _as_original(self, kind: type, arrays: dict[str, Tensor]) -> Any:
         original: Any = object.__new__(kind)
         statistics = {"running_mean": arrays["mean"], "running_var": arrays["var"]}

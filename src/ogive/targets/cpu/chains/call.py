@@ -17,19 +17,20 @@ Run = Callable[[Sequence[int], bytes], None]  # on the addresses that a `Pass` d
 
 class ChainCall:
     def __init__(self, chain: Chain, sizes: Sizes) -> None:
-        self._chain, self._sizes, forward = chain, sizes, Forward(chain, sizes)
-        self.kept_size, self._forward = forward.kept_size, _runner(forward)
+        self._chain, self._sizes, self._forward = chain, sizes, _runner(Forward(chain, sizes))
         self.backward = functools.cache(self._backward)
         if chain.activation:
             self._gather, channels = _runner(Gather(chain, sizes)), sizes.depth * sizes.width
             layouts = [Layout(sizes.dtype, (channels,), (1,))] * (1 + chain.arrays)
-            own = Call(forward.stages.per_channel, layouts + [NUMBER] * len(chain.numbers))
+            stage = chain.stages(sizes.is_training).per_channel
+            own = Call(stage, layouts + [NUMBER] * len(chain.numbers))
             may_remember = own.can_remember and not sizes.is_training
             self._per_channel = own.run_remembering if may_remember else own.run
-            self._offsets = [i * channels * ITEM_SIZES[sizes.dtype] for i in range(forward.tables)]
+            table = channels * ITEM_SIZES[sizes.dtype]
+            self._offsets = range(0, chain.tables(sizes.is_training) * table, table)
 
     def forward(self, addresses: Sequence[int], team: bytes) -> None:
-        if self.kept_size:
+        if self._chain.activation:
             self._gather(addresses, team)
             kept, arrays = addresses[1], self._chain.arrays
             tables = [kept + offset for offset in self._offsets]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ogive.graph.chain import Chain, stages
+from ogive.graph.chain import Chain
 from ogive.graph.node import var
 from ogive.graph.program import Program, program
 from ogive.targets import geometry
@@ -37,9 +37,6 @@ class Pass(abc.ABC):
     """Its arguments are the chain's numbers, and then some `addresses`: those of y or its
     cotangent, of what is kept if there is an activation, of x, and of the parameters. These come
     layer by layer, the weights before the arrays.
-
-    What is kept has `kept_size` entries. First come the `tables`, each with a row for each layer:
-    the arrays, then the per-channel values. Each activation's input follows.
     """
 
     def __init__(self, chain: Chain, sizes: Sizes) -> None:
@@ -52,13 +49,7 @@ class Pass(abc.ABC):
         self._parts = _parts(sizes)
         shares = cut(len(self._parts), min(sizes.threads, len(self._parts)))
         self._shards = [range(self._parts[n[0]].start, self._parts[n[-1]].stop) for n in shares]
-        self.tables = self.kept_size = 0
-        if chain.activation:
-            wanted = (sizes.is_training,) * (1 + chain.arrays) + (False,) * len(chain.numbers)
-            self.stages = stages(chain.activation, wanted)
-            self.tables = chain.arrays + len(self.stages.per_channel.outputs)
-            inputs = sizes.batch * (sizes.depth if sizes.is_training else 1)
-            self.kept_size = (self.tables * sizes.depth + inputs) * sizes.width
+        self._tables = chain.tables(sizes.is_training)
 
     def code(self) -> bytes:
         """It is valid for as long as this object lives."""
@@ -86,7 +77,7 @@ class Pass(abc.ABC):
         results: Sequence[Address],
     ) -> None:
         whole, row = self._dense(len(rows), self._sizes.width), self._dense(self._sizes.width)
-        tables = [(row, self._table(i, layer)) for i in range(self.tables)]
+        tables = [(row, self._table(i, layer)) for i in range(self._tables)]
         inputs = [
             (whole, self._at(self._input_of_activation(layer), rows)),
             *tables[: self.chain.arrays],
@@ -112,7 +103,7 @@ class Pass(abc.ABC):
 
     def _input_of_activation(self, layer: int) -> Address:
         before = self._sizes.batch * layer if self._sizes.is_training else 0
-        return self._table(self.tables).after(before * self._row)
+        return self._table(self._tables).after(before * self._row)
 
     def _at(self, array: Address, rows: range, columns: int = 0) -> Address:
         """The first of these samples, in an array as wide as a layer's output unless told."""
@@ -143,10 +134,11 @@ class Forward(Pass):
     def _add_layers(self, rows: range) -> None:
         x, y = self._at(self._x, rows, self._sizes.fan_in), self._at(self._y, rows)
         for layer in range(self._sizes.depth):
-            product = self._at(self._input_of_activation(layer), rows) if self.tables else y
+            product = self._at(self._input_of_activation(layer), rows) if self._tables else y
             self._layer(layer, rows).add_forward(x, product)
-            if self.tables:
-                self._add_activation(self.stages.forward, layer, rows, [], [y])
+            if self._tables:
+                stage = self.chain.stages(self._sizes.is_training).forward
+                self._add_activation(stage, layer, rows, [], [y])
             x = y
 
 
@@ -182,7 +174,7 @@ class Backward(Pass):
         passed_on = self._left("cotangent", 0, self._sizes.batch)
         for layer in layers:
             given = passed_on if layer + 1 < self._sizes.depth else self._y
-            if self.tables and (stage := self.stages.backward):
+            if self._tables and (stage := self.chain.stages(is_training=True).backward):
                 for part in (part for part in self._parts if part.start in rows):
                     slope, y = (
                         self._at(n, part) for n in (self._slope(layer), self._output(layer))
@@ -201,7 +193,7 @@ class Backward(Pass):
 
     def _slope(self, layer: int) -> Address:
         """The cotangent of a layer's product."""
-        return self._left("slope", layer, self._sizes.batch) if self.tables else self._y
+        return self._left("slope", layer, self._sizes.batch) if self._tables else self._y
 
     def _output(self, layer: int) -> Address:
         return self._left("output", layer, self._sizes.batch)

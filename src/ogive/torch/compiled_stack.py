@@ -1,0 +1,111 @@
+"""An MLP's chain under torch.compile: one node of Dynamo's graph, and one operator each way.
+
+Only a compilation imports this module, because its decorator loads the compiler.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ogive.formulas.rows import unit_program
+from ogive.frameworks.torch import chain, dynamo, operator, private
+from ogive.graph.chain import Chain
+
+_library = torch.library.Library("ogive", "FRAGMENT")
+# The tensors are x and the parameters. For a backward pass, the cotangent and what was kept come
+# first. `kept` is the length of that. `unit` and `activation` are the keys of programs.
+_CHAIN = "str unit, str activation, float[] numbers, Tensor[] tensors"
+_TAGS = (torch.Tag.pt2_compliant_tag,)
+_library.define(f"chain({_CHAIN}, bool is_training, SymInt kept) -> Tensor[]", tags=_TAGS)
+_library.define(f"chain_backward({_CHAIN}, bool is_x_wanted) -> Tensor[]", tags=_TAGS)
+
+
+@torch.compiler.allow_in_graph
+def run(centre: bool, key: str, signature: Hashable, count: int, *values: Any) -> Tensor:
+    """The activation is a formula's program. `values` are its `count` numbers, then the tensors."""
+    numbers, tensors = tuple(map(float, values[:count])), values[count:]
+    described = Chain(unit_program(centre=centre), dynamo.pinned(key, signature), numbers)
+    x, weight, *_ = tensors
+    if chain.takes(x) and (y := chain.run(x, described, len(weight), tensors[1:])) is not None:
+        return y
+    is_transformed = private.are_transforms_active() or private.is_in_forward_mode()
+    if is_transformed or private.is_eager() or not chain.fits(described, tensors):
+        return chain.recorded(described, *tensors)[0]
+    is_training = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    return _Node.apply(described, is_training, *tensors)
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, described: Chain, is_training: bool, *tensors: Tensor) -> Tensor:
+        (*batch, _), (width, _) = tensors[0].shape, tensors[1].shape
+        depth = (len(tensors) - 1) // (1 + described.arrays)
+        size = described.kept_size(prod(batch), width, depth, is_training)
+        y, kept = torch.ops.ogive.chain(*_as_arguments(described), tensors, is_training, size)
+        ctx.described = described
+        ctx.save_for_backward(kept, *tensors)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        (kept, *tensors), is_x_wanted = ctx.saved_tensors, ctx.needs_input_grad[2]
+        if torch.is_grad_enabled():
+            return None, None, *chain.recorded_backward(ctx.described, cotangent, *tensors)
+        gradients = torch.ops.ogive.chain_backward(
+            *_as_arguments(ctx.described), [cotangent, kept, *tensors], is_x_wanted
+        )
+        return *[None] * (3 - is_x_wanted), *gradients
+
+
+def _as_arguments(described: Chain) -> tuple[Any, ...]:
+    *programs, numbers = described
+    return *(operator.pinned(each.key).key for each in programs if each), numbers
+
+
+def _launch(keys: Sequence[Any], tensors: Sequence[Tensor], is_training: bool) -> chain.Launch:
+    (unit, activation, numbers), (x, weight, *_) = keys, tensors
+    described = Chain(operator.pinned(unit), operator.pinned(activation), tuple(numbers))
+    sizes = x.shape, len(weight), len(tensors) - 1
+    launch = chain.launch_for(described, x.dtype, *sizes, is_training, torch.get_num_threads())
+    assert launch, "the graph's guards let only such sizes in"
+    return launch
+
+
+def _in_c_order(planned: chain.Planned, tensors: list[Tensor]) -> list[int]:
+    """Their addresses. Copies take the place of those that are in another order."""
+    if not (addresses := planned.addresses(*tensors)):
+        tensors[:] = (each.resolve_neg().contiguous() for each in tensors)
+    return addresses or list(map(Tensor.data_ptr, tensors))
+
+
+def _forward(*arguments: Any) -> list[Tensor]:
+    *keys, tensors, is_training, _ = arguments
+    launch = _launch(keys, tensors, is_training)
+    return launch.forward(_in_c_order(launch.for_forward, tensors))
+
+
+def _backward(*arguments: Any) -> list[Tensor]:
+    *keys, tensors, is_x_wanted = arguments
+    launch = _launch(keys, tensors[2:], is_training=True)
+    return launch.backward(_in_c_order(launch.for_backward, tensors), is_x_wanted)
+
+
+def _fake_forward(*arguments: Any) -> list[Tensor]:
+    *_, (x, weight, *_), _, kept = arguments
+    return [x.new_empty((*x.shape[:-1], weight.shape[0])), x.new_empty(kept)]
+
+
+def _fake_backward(*arguments: Any) -> list[Tensor]:
+    *_, tensors, is_x_wanted = arguments
+    return [each.new_empty(each.shape) for each in tensors[3 - is_x_wanted :]]
+
+
+_library.impl("chain", _forward, "CPU")
+_library.impl("chain_backward", _backward, "CPU")
+torch.library.register_fake("ogive::chain", _fake_forward, lib=_library)
+torch.library.register_fake("ogive::chain_backward", _fake_backward, lib=_library)
