@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ogive.formulas.rows import unit_program
-from ogive.frameworks.torch import chain, dynamo, operator, private
+from ogive.frameworks.torch import chain, dynamo, layered, operator, private
 from ogive.graph.chain import Chain
 
 _library = torch.library.Library("ogive", "FRAGMENT")
@@ -59,6 +59,8 @@ class _Node(torch.autograd.Function):
         gradients = torch.ops.ogive.chain_backward(
             *_as_arguments(ctx.described), [cotangent, kept, *tensors], is_x_wanted
         )
+        if chain.is_layered(kept.device):  # here, as an operator's results may not share memory
+            gradients = layered.unstacked(gradients, is_x_wanted)
         return *[None] * (3 - is_x_wanted), *gradients
 
 
@@ -67,11 +69,13 @@ def _as_arguments(described: Chain) -> tuple[Any, ...]:
     return *(operator.pinned(each.key).key for each in programs if each), numbers
 
 
+def _from_arguments(unit: str, activation: str, numbers: Sequence[float]) -> Chain:
+    return Chain(operator.pinned(unit), operator.pinned(activation), tuple(numbers))
+
+
 def _launch(keys: Sequence[Any], tensors: Sequence[Tensor], is_training: bool) -> chain.Launch:
-    (unit, activation, numbers), (x, weight, *_) = keys, tensors
-    described = Chain(operator.pinned(unit), operator.pinned(activation), tuple(numbers))
-    sizes = x.shape, len(weight), len(tensors) - 1
-    launch = chain.launch_for(described, x.dtype, *sizes, is_training, torch.get_num_threads())
+    x, weight, *_ = tensors
+    launch = chain.launch_for(_from_arguments(*keys), x, len(weight), len(tensors) - 1, is_training)
     assert launch, "the graph's guards let only such sizes in"
     return launch
 
@@ -86,13 +90,13 @@ def _in_c_order(planned: chain.Planned, tensors: list[Tensor]) -> list[int]:
 def _forward(*arguments: Any) -> list[Tensor]:
     *keys, tensors, is_training, _ = arguments
     launch = _launch(keys, tensors, is_training)
-    return launch.forward(_in_c_order(launch.for_forward, tensors))
+    return launch.forward(tensors, _in_c_order(launch.for_forward, tensors))
 
 
 def _backward(*arguments: Any) -> list[Tensor]:
     *keys, tensors, is_x_wanted = arguments
     launch = _launch(keys, tensors[2:], is_training=True)
-    return launch.backward(_in_c_order(launch.for_backward, tensors), is_x_wanted)
+    return launch.backward(tensors, _in_c_order(launch.for_backward, tensors), is_x_wanted)
 
 
 def _fake_forward(*arguments: Any) -> list[Tensor]:
@@ -101,11 +105,15 @@ def _fake_forward(*arguments: Any) -> list[Tensor]:
 
 
 def _fake_backward(*arguments: Any) -> list[Tensor]:
-    *_, tensors, is_x_wanted = arguments
-    return [each.new_empty(each.shape) for each in tensors[3 - is_x_wanted :]]
+    *keys, (_, _, x, *parameters), is_x_wanted = arguments
+    shapes = [each.shape for each in parameters]
+    if chain.is_layered(x.device):
+        arrays = _from_arguments(*keys).arrays
+        shapes = layered.shapes_of_stacks(shapes[0], len(shapes) // (1 + arrays), arrays)
+    return [x.new_empty(shape) for shape in [x.shape] * is_x_wanted + shapes]
 
 
-_library.impl("chain", _forward, "CPU")
-_library.impl("chain_backward", _backward, "CPU")
+_library.impl("chain", _forward, "CompositeExplicitAutograd")
+_library.impl("chain_backward", _backward, "CompositeExplicitAutograd")
 torch.library.register_fake("ogive::chain", _fake_forward, lib=_library)
 torch.library.register_fake("ogive::chain_backward", _fake_backward, lib=_library)

@@ -28,7 +28,9 @@ def run_together(hidden: nn.Module, x: Tensor) -> Tensor:
         _ = [each.forward for each in (hidden, *layers)]
     if not private.are_bare([vars(hidden), *insides]):
         return hidden(x)
-    if not chain.gains(x.shape, width):  # the first layer may be much larger than the others
+    if not chain.gains(
+        x.shape, width, x.device
+    ):  # the first layer may be much larger than the others
         x, layers, insides = _in_turn(layers[:2], x), layers[2:], insides[2:]
     parameters = _parameters(layers, insides)
     y = _run(x, layers[0].centre, layers[1].spec, width, parameters) if parameters else None
@@ -49,7 +51,7 @@ def _run(x: Tensor, centre: bool, spec: Any, width: int, parameters: list[Any]) 
     import ogive.frameworks.torch.dynamo as dynamo
     import ogive.torch.compiled_stack as compiled_stack
 
-    gains = chain.gains(x.shape, width) and chain.gains((*x.shape[:-1], width), width)
+    gains = all(chain.gains(n, width, x.device) for n in (x.shape, (*x.shape[:-1], width)))
     if not (gains and all(type(each) in PLAIN for each in parameters)):
         return None
     values = *dynamo.fixed(numbers), x, *parameters

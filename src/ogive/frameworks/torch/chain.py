@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ogive.frameworks.torch import autograd, kernels, private
+from ogive.frameworks.torch import autograd, kernels, layered, private
 from ogive.frameworks.torch.kernels import PLAIN
 from ogive.graph.chain import Chain
 from ogive.graph.program import Program, Shape
@@ -25,8 +25,10 @@ from ogive.targets.geometry import dense
 # Beyond these, a layer's time goes to its products, and torch's are better tuned.
 _MOST_PRODUCTS, _MOST_SAMPLES = 1 << 24, 128
 _MOST_WIDTH, _MOST_FAN_IN = 1 << 12, 1 << 16  # which bound a plan's length and a sum's error
+# Beyond these a GPU is busy anyway, and to hold all layers' gradients at once takes much memory.
+_MOST_GPU_WIDTH, _MOST_GPU_ENTRIES = 1 << 10, 1 << 19
 _DTYPES = (torch.float32, torch.float64)
-_traits = operator.attrgetter("dtype", "shape", "is_cpu")
+_traits = operator.attrgetter("dtype", "shape", "device")
 
 
 def takes(x: Tensor) -> bool:
@@ -37,11 +39,15 @@ def takes(x: Tensor) -> bool:
 def is_usual(x: Tensor) -> bool:
     if type(x) not in PLAIN:
         return False
-    is_plain = x.is_cpu and x.layout is torch.strided and not x.is_nested
-    return is_plain and not torch.is_autocast_enabled("cpu")
+    is_plain = (x.is_cpu or x.is_cuda) and x.layout is torch.strided and not x.is_nested
+    return is_plain and not torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda")
 
 
-def gains(shape: Shape, width: int) -> bool:
+def is_layered(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def gains(shape: Shape, width: int, device: torch.device) -> bool:
     """Whether a layer of this width is quicker in a chain, for an x of this shape."""
     holds: Any = bool
     if is_dynamo_compiling():  # a size that depends on data does not count as small
@@ -49,6 +55,8 @@ def gains(shape: Shape, width: int) -> bool:
     if not (len(shape) and 0 < width <= _MOST_WIDTH and holds(shape[-1] <= _MOST_FAN_IN)):
         return False
     size, most = prod(shape), max(_MOST_PRODUCTS // width, _MOST_SAMPLES * shape[-1])
+    if is_layered(device):
+        most = _MOST_GPU_ENTRIES // width * shape[-1] if width <= _MOST_GPU_WIDTH else 0
     return holds(size > 0) and holds(size <= most)
 
 
@@ -56,8 +64,14 @@ def fits(chain: Chain, tensors: Sequence[Tensor]) -> bool:
     """Whether x and the parameters have the dtypes and shapes that a launch needs."""
     (x, weight, *_), depth = tensors, (len(tensors) - 1) // (1 + chain.arrays)
     shapes = _shapes_of_inputs(chain, x.shape, weight.shape[0], depth)
-    are_alike = list(map(_traits, tensors)) == [(x.dtype, each, True) for each in shapes]
-    return are_alike and x.dtype in _DTYPES and kernels.has_kernels(kernels.CPU)
+    are_alike = list(map(_traits, tensors)) == [(x.dtype, each, x.device) for each in shapes]
+    return are_alike and _can_launch(x.dtype, x.device, depth)
+
+
+def _can_launch(dtype: torch.dtype, device: torch.device, depth: int) -> bool:
+    return (
+        dtype in _DTYPES and (depth > 1 or not is_layered(device)) and kernels.has_kernels(device)
+    )
 
 
 def _shapes_of_inputs(chain: Chain, x: Shape, width: int, depth: int) -> list[Shape]:
@@ -71,22 +85,21 @@ def run(x: Tensor, chain: Chain, width: int, parameters: Sequence[Any]) -> Tenso
     is_training = torch.is_grad_enabled() and (
         x.requires_grad or any(type(each) in PLAIN and each.requires_grad for each in parameters)
     )
-    sizes = x.shape, width, len(parameters)
-    if not (launch := launch_for(chain, x.dtype, *sizes, is_training, torch.get_num_threads())):
+    if not (launch := launch_for(chain, x, width, len(parameters), is_training)):
         return None
     x = x.resolve_neg().contiguous()
     if not (addresses := launch.for_forward.addresses(x, *parameters)):
         return None
     if not is_training:
-        return launch.forward(addresses)[0]
+        return launch.forward((x, *parameters), addresses)[0]
     return _apply(launch, addresses, x, *parameters)
 
 
 class Planned:
-    """The tensors that a native call expects."""
+    """The tensors that a launch expects."""
 
-    def __init__(self, dtype: torch.dtype, shapes: Sequence[Shape]) -> None:
-        self._traits = [(dtype, each, True) for each in shapes]
+    def __init__(self, dtype: torch.dtype, device: torch.device, shapes: Sequence[Shape]) -> None:
+        self._traits = [(dtype, each, device) for each in shapes]
         self._are_alike = private.likeness_to()
 
     def addresses(self, *tensors: Any) -> list[int]:
@@ -112,56 +125,76 @@ class Planned:
 class Launch:
     """Runs a chain on tensors of fixed shapes."""
 
+    def __init__(self, chain: Chain, dtype: torch.dtype, device: torch.device, *sizes: Any) -> None:
+        (shape, width, depth, is_training, _), self.chain = sizes, chain
+        inputs, results = _shapes_of_inputs(chain, shape, width, depth), [(*shape[:-1], width)]
+        if chain.activation:
+            results.append((chain.kept_size(prod(shape[:-1]), width, depth, is_training),))
+        self.for_forward = Planned(dtype, device, inputs)
+        self.for_backward = Planned(dtype, device, results + inputs)
+        self.is_layered = is_layered(device)
+        passes = (
+            layered.Layered(chain, *sizes[:-1])
+            if self.is_layered
+            else Native(chain, kernels.DTYPES[dtype], inputs, results, *sizes[1:])
+        )
+        self.forward, self.backward = passes.forward, passes.backward
+
+
+class Native:
+    """A chain on a CPU, in one native call each way."""
+
     def __init__(
-        self, chain: Chain, dtype: torch.dtype, shape: Shape, width: int, depth: int, *options: Any
+        self, chain: Chain, dtype: str, inputs: list[Shape], results: list[Shape], *sizes: Any
     ) -> None:
         from ogive.targets.cpu.chains.call import ChainCall  # which loads the compiler of kernels
         from ogive.targets.cpu.chains.passes import Sizes
 
-        *batch, fan_in = shape
-        self.chain, name = chain, kernels.DTYPES[dtype]
-        sizes = Sizes(name, prod(batch), fan_in, width, depth, *options)
-        self._call = ChainCall(chain, sizes)
-        inputs, results = _shapes_of_inputs(chain, shape, width, depth), [(*batch, width)]
-        if chain.activation:
-            results.append((chain.kept_size(sizes.batch, width, depth, sizes.is_training),))
-        self.for_forward = Planned(dtype, inputs)
-        self.for_backward = Planned(dtype, results + inputs)
+        *batch, fan_in = inputs[0]
+        self._call = ChainCall(chain, Sizes(dtype, prod(batch), fan_in, *sizes))
         self._new_results, self._new_gradients = (
-            [kernels.allocator(dense(name, n, range(len(n))), kernels.CPU) for n in shapes]
+            [kernels.allocator(dense(dtype, n, range(len(n))), kernels.CPU) for n in shapes]
             for shapes in (results, inputs)
         )
 
-    def forward(self, addresses: Sequence[int]) -> list[Tensor]:
+    def forward(self, inputs: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
         """y, and then what the backward pass needs if there is an activation."""
         results = list(map(operator.call, self._new_results))
         team = kernels.team(torch.get_num_threads())
         self._call.forward([*map(Tensor.data_ptr, results), *addresses], team)
         return results
 
-    def backward(self, addresses: list[int], is_x_wanted: bool) -> list[Any]:
-        """The gradients of x, if it is wanted, and of the parameters."""
+    def backward(
+        self, tensors: Sequence[Tensor], addresses: list[int], is_x_wanted: bool
+    ) -> list[Tensor]:
+        """The gradients of x, if it is wanted, and of the parameters. The tensors are y's
+        cotangent, what was kept, and the inputs."""
         gradients = list(map(operator.call, self._new_gradients[not is_x_wanted :]))
         addresses += map(Tensor.data_ptr, gradients)
         self._call.backward(is_x_wanted)(addresses, kernels.team(torch.get_num_threads()))
         return gradients
 
 
+def launch_for(chain: Chain, x: Tensor, width: int, count: int, is_training: bool) -> Launch | None:
+    """For `count` parameters."""
+    sizes = x.shape, width, count, is_training, torch.get_num_threads()
+    return _launch(chain, x.dtype, x.device, *sizes)
+
+
 @functools.lru_cache(maxsize=64)  # few, as each holds a record of all its layers
-def launch_for(
-    chain: Chain, dtype: torch.dtype, shape: Shape, width: int, count: int, *options: Any
-) -> Launch | None:
+def _launch(chain: Chain, dtype: torch.dtype, device: torch.device, *sizes: Any) -> Launch | None:
+    shape, width, count, *options = sizes
     depth = count // (1 + chain.arrays)
-    is_worth_it = gains(shape, width) and (depth == 1 or gains((*shape[:-1], width), width))
-    if is_worth_it and dtype in _DTYPES and kernels.has_kernels(kernels.CPU):
-        return Launch(chain, dtype, shape, width, depth, *options)
+    shapes = [shape] if depth == 1 else [shape, (*shape[:-1], width)]
+    if all(gains(each, width, device) for each in shapes) and _can_launch(dtype, device, depth):
+        return Launch(chain, dtype, device, shape, width, depth, *options)
     return None
 
 
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, launch: Launch, addresses: Any, *inputs: Tensor) -> Tensor:
-        y, *kept = launch.forward(addresses)
+        y, *kept = launch.forward(inputs, addresses)
         ctx.launch = launch
         ctx.save_for_backward(*kept, *inputs)
         return y
@@ -174,7 +207,10 @@ class _Node(torch.autograd.Function):
             tensors = cotangent.contiguous(), *saved
             if addresses := launch.for_backward.addresses(*tensors):
                 is_x_wanted = ctx.needs_input_grad[2]
-                return *[None] * (3 - is_x_wanted), *launch.backward(addresses, is_x_wanted)
+                gradients = launch.backward(tensors, addresses, is_x_wanted)
+                if launch.is_layered:
+                    gradients = layered.unstacked(gradients, is_x_wanted)
+                return *[None] * (3 - is_x_wanted), *gradients
         inputs = saved if launch.chain.activation is None else saved[1:]
         return None, None, *recorded_backward(launch.chain, cotangent, *inputs)
 
