@@ -1,4 +1,4 @@
-"""What torch and JAX do not promise to keep stands in one file for each, and may be gone."""
+"""What torch and JAX do not promise to keep stands in a few files, and may be gone."""
 
 import ast
 import os
@@ -12,6 +12,7 @@ from tests.integration import processes
 
 SOURCE = Path(__file__).parents[1] / "src/ogive"
 HOMES = {"frameworks/torch/private.py", "frameworks/jax/private.py", "torch/backend/private.py"}
+HOMES |= {"spellings/private.py"}
 # Of Python itself, llvmlite and pandas.
 OTHERS = {"_replace", "_fields", "_asdict", "_make", "_getframe", "_at_fork_reinit"}
 OTHERS |= {"_dispose", "_mask"}
@@ -40,7 +41,7 @@ def private_names(tree, own):
                 yield node.attr
 
 
-def test_only_three_files_use_private_names():
+def test_only_four_files_use_private_names():
     trees = {
         path.relative_to(SOURCE).as_posix(): ast.parse(path.read_text(encoding="utf-8"))
         for path in SOURCE.rglob("*.py")

@@ -92,7 +92,8 @@ def test_clamped_swiglu_in_gpt_oss_experts(model):
         experts = model("gpt_oss").GptOssExperts
         return experts._apply_gate(SimpleNamespace(limit=7.0, alpha=1.702), packed)
 
-    packed = 2 * noise(WIDTH, 2 * WIDTH, first=[3.5, 3.5, -3.5, -3.5])  # at the clamps
+    at_clamps = [3.5, 3.5, -3.5, -3.5] if torch.__version__ < (2, 14) else []  # later, slope 0
+    packed = 2 * noise(WIDTH, 2 * WIDTH, first=at_clamps)
     assert_agree(lambda x: og.clamped_swiglu(x[:, ::2], x[:, 1::2]), gpt_oss, packed)
 
 
@@ -110,7 +111,7 @@ def test_quantize():
         return og.quantize(x, step, -4, 3)
 
     def by_definition(x, step):
-        levels = (x / step).clamp(-4, 3)
+        levels = torch.where(x / step < -4, -4, torch.where(x / step > 3, 3, x / step))
         return step * (levels + (levels.round() - levels).detach())
 
     def built_in(x, step):

@@ -98,7 +98,7 @@ def test_import_loads_only_numpy_and_the_standard_library():
         before = set(sys.modules)
         import ogive
         loaded = {name.partition(".")[0] for name in set(sys.modules) - before}
-        print(*loaded - sys.stdlib_module_names)
+        print(*loaded - sys.stdlib_module_names - {"_missing_stdlib_info"})  # of Python 3.15
     """
     assert run("-c", code).split() == ["ogive"]
 

@@ -80,7 +80,8 @@ def test_an_mlp_becomes_plain_layers():
     folded = check(shaken(ot.MLP(5, 3, 8, 4, dropout=0.1)), x := torch.randn(6, 2, 5))
     assert [type(layer) for layer in folded.hidden] == [nn.Linear, nn.SiLU] * 4
     assert b"ogive" not in pickle.dumps(folded)
-    assert_close(torch.jit.script(folded)(x), folded(x))
+    if hasattr(torch.jit, "script"):  # not on Python 3.15
+        assert_close(torch.jit.script(folded)(x), folded(x))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import functools
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -146,6 +147,7 @@ def test_a_parameter_may_stand_where_torch_takes_only_a_number():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="Python 3.15 has no TorchScript")
 def test_torchscript_is_right_or_refused_also_once_it_is_optimized():
     def mish(x):
         return x.mul(F.softplus(x).tanh()) + 1
@@ -219,6 +221,25 @@ class Clipped(Reverse):
 )
 def test_an_autograd_function_keeps_its_derivatives(function):
     assert_agrees(function, in_torch, order=2)
+
+
+def test_a_function_that_returns_its_input_is_seen_under_any_name():
+    reverse = Reverse.apply
+    assert og.activation(lambda x: reverse(x)).derivative()(2.0) == -1
+    inner = og.activation(lambda x: 3 * reverse(x))
+    assert og.activation(lambda x: np.sin(inner(x) + og.get(F.relu)(x))).derivative()(0.0) == -3
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: x.clamp(y, y + 1) + 2 * x.clamp(y - 1, y) + 4 * x.clamp(min=y),
+        lambda x: x.clamp(torch.tensor(-1.0), torch.tensor(2.0)) + 2 * x.clamp(0, 0),
+    ],
+    ids=label,
+)
+def test_clamp_has_the_slopes_of_this_torch_at_ties(function):
+    assert_agrees(function, in_torch)
 
 
 @pytest.mark.parametrize(

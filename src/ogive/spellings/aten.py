@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from ogive import math
 from ogive.catalogue import algebraic, exponential, norms, piecewise, sigmoidal, simplex
 from ogive.frameworks.torch.private import schema
@@ -46,6 +48,35 @@ def _bitwise(name: str) -> Rule:
     return rule
 
 
+def _clamp_by_numbers(x: Node, min: Node | None = None, max: Node | None = None) -> Node:
+    """The slope in x is 0 at both corners."""
+    if min is not None:
+        x = ops.passing_nan(min, select(x <= min, min, x))
+    return x if max is None else ops.passing_nan(max, select(x >= max, max, x))
+
+
+def _clamp_by_tensors(x: Node, min: Node | None = None, max: Node | None = None) -> Node:
+    """At a corner, x and the bound each get half of the gradient."""
+    y = x if min is None else operations.maximum(x, min)
+    y = y if max is None else operations.minimum(y, max)
+    return y if min is None or max is None else select(min < max, y, clamp(x, min, max))
+
+
+def _clamps(rule: Rule) -> dict[str, Rule]:
+    return {"clamp": rule, "clamp_min": rule, "clamp_max": lambda x, max: rule(x, None, max)}
+
+
+def _ignoring_nan(rule: Rule) -> Rule:
+    return lambda a, b: select(b != b, a, select(a != a, b, rule(a, b)))
+
+
+# In that release, torch changed the slopes at ties.
+_IS_2_14 = torch.__version__ >= "2.14.0.dev0"
+_WITH_TENSORS = _clamps(_clamp_by_tensors) if _IS_2_14 else {}
+_SHARING_TIES = {
+    "fmax": _ignoring_nan(operations.maximum),
+    "fmin": _ignoring_nan(operations.minimum),
+}
 _GELUS: dict[str, Rule] = {"none": sigmoidal.gelu, "tanh": sigmoidal.gelu_tanh}
 
 # With the names that torch.nn.functional has for their arguments, in the order of ATen's.
@@ -70,9 +101,7 @@ ACTIVATIONS: dict[str, Rule] = {
     "hardshrink": piecewise.hard_shrink,
     "softshrink": piecewise.soft_shrink,
     "threshold": lambda x, threshold, value: piecewise.threshold(x, threshold, value),
-    "clamp": clamp,
-    "clamp_min": clamp,
-    "clamp_max": lambda x, max: clamp(x, None, max),
+    **_clamps(_clamp_by_numbers if _IS_2_14 else clamp),
 }
 
 # The same entries, in an array that may have other axes of length 1, or repeat them.
@@ -81,6 +110,7 @@ VIEWS = frozenset({"alias", "view", "_unsafe_view", "unsqueeze", "squeeze", "exp
 POINTWISE: dict[str, Rule] = {
     **ELEMENTWISE,
     **ACTIVATIONS,
+    **(_SHARING_TIES if _IS_2_14 else {}),
     **dict.fromkeys((*VIEWS, "clone", "_to_copy"), lambda x, *_, **__: x),
     **dict.fromkeys(("zeros_like", "new_zeros", "zero"), lambda *_, **__: ZERO),
     **dict.fromkeys(("empty_like", "new_empty"), lambda *_, **__: ZERO),
@@ -135,6 +165,8 @@ def rms_norm(x: Node, weight: Any = None, eps: Any = None) -> Node:
     return norms.rms_norm(x, 1 if weight is None else weight, eps)
 
 
+NORMS: dict[str, Rule] = {"layer_norm": layer_norm, "rms_norm": rms_norm}
+
 # They get the operator's other arguments by name, except for those about axes and dtypes.
 ALONG_ROW: dict[str, Rule] = {
     "sum": math.sum,
@@ -177,11 +209,19 @@ def evaluate(
     """
     name = name_of(op)
     if name in POINTWISE:
-        return POINTWISE[name](*map(operand, args), **{k: operand(v) for k, v in kwargs.items()})
+        return by_name(name, args, kwargs)
     named = dict(zip((each.name for each in schema(op).arguments), args, strict=False), **kwargs)
     require_row(named.get("dim"))
     rest = {key: value for key, value in named.items() if key not in _LAYOUT}
     return ALONG_ROW[name](number(named["self"]), **rest)
+
+
+def by_name(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A call of one of `POINTWISE` or `NORMS`, in which only the tensors are nodes."""
+    others = [each for each in (*args[1:], *kwargs.values()) if each is not None]
+    has_tensors = name in _WITH_TENSORS and all(type(each) is Node for each in others)
+    rule = _WITH_TENSORS[name] if has_tensors else NORMS.get(name) or POINTWISE[name]
+    return rule(*map(operand, args), **{k: operand(v) for k, v in kwargs.items()})
 
 
 def operand(value: Any) -> Any:

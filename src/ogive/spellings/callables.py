@@ -56,8 +56,16 @@ def is_built_in(function: Function) -> bool:
     while isinstance(function, functools.partial):
         function = function.func
     owner = getattr(function, "__objclass__", function)
+    if inspect.isbuiltin(function) and function.__name__ == "apply":  # it names no module
+        owner = type(_class_of(function))
     package = (getattr(owner, "__module__", None) or "").partition(".")[0]
     return package in _LIBRARIES or isinstance(function, np.ufunc)
+
+
+def _class_of(function: Function) -> type | None:
+    """That of a class method, such as a torch Function's `apply`."""
+    owner = getattr(function, "__self__", None)
+    return owner if isinstance(owner, type) else None
 
 
 def with_inputs_only(function: Function) -> Function:
@@ -69,8 +77,7 @@ def with_inputs_only(function: Function) -> Function:
         return function(x, *(others[name] for name in names[1:]))
 
     named = function.func if isinstance(function, functools.partial) else function
-    if inspect.ismethod(named) and isinstance(named.__self__, type):  # a Function's `apply`
-        named = named.__self__
+    named = _class_of(named) or named
     call.__name__ = getattr(named, "__name__", type(named).__name__)
     call.__module__ = getattr(named, "__module__", None) or "__main__"
     arguments = [_Argument(name, _Argument.POSITIONAL_OR_KEYWORD) for name in names]

@@ -1,6 +1,6 @@
 """The operations that the libraries have in common, on nodes, by their usual names.
 
-Where the libraries differ in the slope at a kink, it is torch's here.
+Where the libraries differ in the slope at a kink, it is that of torch 2.13 here.
 """
 
 from __future__ import annotations

@@ -15,6 +15,7 @@ from typing import Any
 from ogive.graph.limits import ScopeError
 from ogive.graph.node import Node, TraceError, decide, observer, refusals, refuse
 from ogive.spellings.matching import are_alike
+from ogive.spellings.private import autograd_nodes_made
 
 _PROBES = [
     ("torch", "TorchProbe"),
@@ -25,6 +26,7 @@ _PROBES = [
 # The first gives the formula. The others show that it would be the same for other arrays.
 _RANKS_AND_DTYPES = ((4, "float64"), (2, "float32"), (3, "float32"))
 _TORCH_SIGNS = ("__torch_function__", "check_autograd")  # what refuses a node on torch's behalf
+_explained = ContextVar("explained", default=0)  # of the nodes that autograd has made
 
 
 def on_nodes(
@@ -38,6 +40,14 @@ def on_nodes(
 
     The nodes in `arrays` stand for whole arrays, and the others for parameters.
     """
+    before = _unexplained_nodes()
+    try:
+        return _in_any_spelling(function, arrays, args, kwargs)
+    finally:  # a formula that calls this one has not made them
+        _explained.set(autograd_nodes_made() - before)
+
+
+def _in_any_spelling(function: Any, arrays: Sequence[Node | None], args: Any, kwargs: Any) -> Any:
     try:
         with _attempt(), _with_autograd_watched():
             return function(*args, **kwargs)
@@ -56,6 +66,10 @@ def on_nodes(
             if (weight := _weight(error, library, is_torch)) > best:
                 failure, best = error, weight
     raise failure
+
+
+def _unexplained_nodes() -> int:
+    return autograd_nodes_made() - _explained.get()
 
 
 def _weight(error: Exception, library: str, is_written_for_it: bool) -> int:
@@ -157,13 +171,16 @@ def _with_autograd_watched() -> Iterator[None]:
         yield
         return
 
+    before = _unexplained_nodes()
+
     def check_autograd() -> None:
-        caller = sys._getframe(2).f_globals.get("__name__")
-        if not torch.is_grad_enabled() or caller == "torch.autograd.function":
+        is_in_function = sys._getframe(2).f_globals.get("__name__") == "torch.autograd.function"
+        if not torch.is_grad_enabled() or is_in_function or _unexplained_nodes() != before:
             refuse("it uses torch's autograd on something that is not a tensor")
 
     with torch.enable_grad(), _set(observer, check_autograd):
         yield
+        check_autograd()
 
 
 def _frames(error: Exception) -> list[FrameType]:

@@ -16,12 +16,11 @@ from ogive.frameworks.torch.private import tree_leaves, tree_map_only
 from ogive.graph import ops
 from ogive.graph.node import CONDITIONS, Node, number, refuse
 from ogive.spellings import aten, custom
-from ogive.spellings.operations import Rule, lacking
+from ogive.spellings.operations import lacking
 from ogive.spellings.probe import Length, Probe, ProbeArray, Shape, refuse_truncation
 
 _CPU = torch.device("cpu")
 _SIZES = frozenset({"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__"})
-_NORMS: dict[str, Rule] = {"layer_norm": aten.layer_norm, "rms_norm": aten.rms_norm}
 # The place of the argument that each converts to the result's dtype.
 _CASTS = {"_to_copy": 0, "copy": 1, "fill": 1, "full_like": 1, "new_full": 2, "masked_fill": 2}
 _COMPILED_BACKWARDS = ("torch::jit", "torch::autograd::CppNode")
@@ -107,7 +106,7 @@ class TorchProbe(Probe):
             return func(*args, **kwargs).clone()  # torch detaches what these return
         # These take numbers where a formula has parameters, or are made of less accurate steps.
         plain = {"clip": "clamp", "_threshold": "threshold"}.get(name, name).removesuffix("_")
-        is_known = plain in aten.ACTIVATIONS or plain in _NORMS
+        is_known = plain in aten.ACTIVATIONS or plain in aten.NORMS
         is_torchs = any(func is getattr(home, name, None) for home in (functional, torch, Tensor))
         if is_known and is_torchs and args and "out" not in kwargs:
             return self._by_name(plain, args, kwargs, in_place=name.endswith("_"))
@@ -115,16 +114,15 @@ class TorchProbe(Probe):
 
     def _by_name(self, name: str, args: Any, kwargs: dict[str, Any], in_place: bool) -> Tensor:
         in_place = bool(kwargs.pop("inplace", in_place))
-        if name in _NORMS:
+        if name in aten.NORMS:
             if len(args[1]) != 1:
                 self.require_row(name, (), None)
             self.require_row(name, tuple(args[0].shape), -1)
             args = (args[0], *args[2:])
-        rule = _NORMS.get(name) or aten.ACTIVATIONS[name]
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         shape = max((tuple(each.shape) for each in tensors), key=lambda s: (len(s), s))
         nodes, named = tree_map_only(Tensor, self._node, (args, kwargs))
-        node = rule(*map(aten.operand, nodes), **{k: aten.operand(v) for k, v in named.items()})
+        node = aten.by_name(name, nodes, named)
         for each in tensors:
             each.expand(shape)  # raises if they do not broadcast
         result = self.stand_in(number(node), shape)
