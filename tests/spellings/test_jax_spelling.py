@@ -67,6 +67,7 @@ FUNCTIONS = [
     lambda x: x.var(-1, keepdims=True, ddof=1) + x.max(-1)[..., None] * x / x.shape[-1],
     lambda x: jax.nn.logsumexp(x, -1, keepdims=True) + jax.nn.logmeanexp(x, -1, keepdims=True),
     functools.partial(jax.nn.gelu, approximate=False),
+    lambda x, y: jnp.hypot(x, 2) + jnp.hypot(x, y + 1) * jax.nn.softmax(y),
     lambda x: 0.1 * jnp.exp(x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x),
     eqx.nn.Lambda(jax.nn.silu),
 ]
@@ -81,6 +82,10 @@ def test_functions_agree(function):
 @pytest.mark.parametrize("function", [lambda x: x * spike(2 * x), product, leaky], ids=label)
 def test_a_custom_derivative_is_kept(function):
     assert_agrees(function, in_jax, order=2)
+
+
+def test_softmax_becomes_ours():
+    assert og.activation(lambda x: jax.nn.softmax(x)) == og.activation(lambda x: og.softmax(x))
 
 
 def test_a_custom_derivative_may_read_another_output():

@@ -9,6 +9,7 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -58,6 +59,16 @@ def _extreme(rule: Rule, neutral: float) -> Rule:
     return lambda a, b: b if a is bound else a if b is bound else rule(a, b)
 
 
+def _polynomial(x: Node, *coefficients: Node) -> Node:
+    """The constant term comes first."""
+    return functools.reduce(lambda total, each: total * x + each, reversed(coefficients))
+
+
+def _polar(a: Node, b: Node) -> list[Node]:
+    radius = ELEMENTWISE["hypot"](a, b)
+    return [radius, a / radius, b / radius]
+
+
 _RENAMED = {"logistic": "sigmoid", "rem": "fmod", "is_finite": "isfinite", "add_any": "add"}
 _ON_BOOLEANS = {name: f"logical_{name}" for name in ("and", "or", "not", "xor")}
 _SAME_ENTRIES = ("convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "copy", "name")
@@ -69,6 +80,8 @@ _RULES: dict[str, Rule] = {
     "max": _extreme(operations.maximum, -math.inf),
     "min": _extreme(operations.minimum, math.inf),
     "clamp": lambda low, x, high: ops.guarded([low, high], ops.clip(x, low, high)),
+    "fmuladd": lambda a, b, c: a * b + c,
+    "polynomial": _polynomial,
     "select_n": _select_n,
     "stop_gradient": lambda x: x if x.op in CONDITIONS else ops.stop_gradient(x),
 }
@@ -77,6 +90,13 @@ _ALONG_ROW: dict[str, Rule] = {
     "reduce_max": math.amax,
     "reduce_min": operations.amin,
 }
+# JAX's own functions with a custom derivative, from 0.12. The first work on a number's bits.
+_OURS_FOR_CUSTOM: dict[str, Rule] = {
+    "hypot": _polar,
+    "_ndtr": lambda x: [math.ndtr(x)],
+    "_log_ndtr": lambda x: [ELEMENTWISE["log_ndtr"](x)],
+}
+_CUSTOM_ON_ROWS = ("_softmax", "_logsumexp_impl")  # whose rule is the derivative of their code
 
 
 class Symbol(ProbeArray, jax.core.Tracer):  # type: ignore[misc]
@@ -184,8 +204,14 @@ class JaxProbe(Probe):
 
     def apply_custom(self, primitive: Any, parts: Any, args: Any, params: Any) -> list[Any]:
         """A `custom_jvp` or a `custom_vjp`, whose `parts` are the function and its rules."""
-        name = parts[0].debug_info.func_name
+        name, file = parts[0].debug_info.func_name, parts[0].debug_info.func_filename
+        is_jaxs = Path(file or "").is_relative_to(jax.__path__[0])
+        if is_jaxs and name in _OURS_FOR_CUSTOM:
+            nodes = _OURS_FOR_CUSTOM[name](*(self.read(each)[0] for each in args))
+            return [Symbol(self, node, jax.typeof(args[0])) for node in nodes]
         results = parts[0].call_wrapped(*args)
+        if is_jaxs and name in _CUSTOM_ON_ROWS:
+            return results
         values = [self.read(each)[0] for each in results]
 
         def holding(nodes: Sequence[Node]) -> list[Any]:
