@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-TORCH := torch==2.13.0
+# It has no build for Python 3.15, which gets the latest torch.
+TORCH := "torch==2.13.0; python_version < '3.15'"
 
 .PHONY: demo test test-all lint bench gallery bench-training accuracy
 

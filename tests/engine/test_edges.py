@@ -81,3 +81,23 @@ def test_choices_on_arrays():
 
 def test_a_parameters_guard_keeps_the_sign_of_zero():
     assert np.signbit(og.threshold(np.array([-0.0]), at=np.array([-1.0])))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, xp: xp.where(x > 0, x, xp.expm1(x)),
+        lambda x, xp: xp.where(x <= 0, xp.exp(x), 1 + xp.exp(x)),
+        lambda x, xp: xp.where(x < 0, x, xp.exp(x)),
+        lambda x, xp: xp.where(x > 0, x, xp.exp(x)) + xp.where(x > 1, xp.expm1(x), 0),
+        lambda x, xp: xp.where(x > 0, 1, xp.sum(xp.exp(x), axis=-1, keepdims=True)),
+        lambda x, xp: xp.where(x > 0, xp.exp(-x), xp.exp(x)),
+    ],
+)
+@pytest.mark.parametrize("largest", [80, 1e4])
+def test_an_exponential_in_a_branch_overflows_only_where_it_counts(formula, largest):
+    x = np.float32([[-1e4, -80, -1e-3, 0, 1e-3, 2, largest] * 9])
+    with np.errstate(over="ignore"):
+        expected = formula(x.astype(float), np).astype(np.float32)
+        got = og.activation(lambda x: formula(x, np))(x)
+    np.testing.assert_allclose(got, expected, rtol=2e-6)

@@ -290,3 +290,16 @@ def test_changes_in_place_are_respected_or_refused():
             changed.add_(1)
         with pytest.raises(RuntimeError, match="inplace"):
             torch.autograd.grad(total, layer.weight)
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("f", ["relu", "selu", "silu", "prelu"])
+@pytest.mark.parametrize("where", ["x", "bias", "scale"])
+def test_nan_reaches_its_own_channel_and_no_other(f, where):
+    torch.manual_seed(0)
+    layer = Normalized(f, 3, scale_init=torch.ones(3))
+    x = torch.randn(4000, 3, requires_grad=True)
+    (x if where == "x" else getattr(layer, where)).data[..., 1] = torch.nan
+    y = layer(x)
+    for result in y, *torch.autograd.grad(y.sum(), [x, *layer.parameters()]):
+        assert result.isnan().eq(torch.tensor([False, True, False])).all()
