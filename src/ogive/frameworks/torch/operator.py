@@ -145,7 +145,8 @@ def _allocate(program: Program, values: Sequence[Any]) -> list[Tensor]:
         program.shaped_as, program.output_shapes(full, shapes), strict=True
     ):
         missing = len(full) - len(shape)
-        strides, step = [0] * len(shape), 1
+        strides = [0] * len(shape)
+        step: Any = 1
         for axis in (axis - missing for axis in reversed(order) if axis >= missing):
             strides[axis], step = step, step * torch.sym_max(shape[axis], 1)
         outputs.append(values[max(shaped_as, 0)].new_empty_strided(shape, strides))

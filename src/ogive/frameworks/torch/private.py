@@ -112,7 +112,8 @@ HAS_OPERATOR_RULES = len(MISSING) == _known
 
 def first_size(size: Any) -> int | None:
     """What a symbolic size was when it was first seen, or None if it depends on data."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size
+    hint: Any = size.node.hint if isinstance(size, torch.SymInt) else size
+    return hint
 
 
 def size_with_symbols_at(size: Any, value: int) -> int:
