@@ -31,6 +31,8 @@ os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # torch shares the GPU
 if not torch.cuda.is_available():  # Triton reads this when it is imported; see tests/gpu
     os.environ["TRITON_INTERPRET"] = "1"
+for name in {"script", "trace"} - set(dir(torch.jit)):
+    setattr(torch.jit, name, lambda *_, **__: pytest.skip("Python 3.15 has no TorchScript"))
 
 
 def pytest_addoption(parser):

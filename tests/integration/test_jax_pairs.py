@@ -163,7 +163,15 @@ def test_a_pair_gives_what_the_built_in_gives(names, kind):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.sampled(6)
 def test_taylor_mode(kind):
-    assert_close(*(under(["jet"], f)(X) for f in kinds()[kind]), 2e-4)
+    ours, theirs = kinds()[kind]
+    if kind in ("rows", "masked"):  # jet fails on the softmax of JAX 0.12
+        theirs = functools.partial(textbook_softmax, keep=(X > -1) | (kind == "rows"))
+    assert_close(*(under(["jet"], f)(X) for f in (ours, theirs)), 2e-4)
+
+
+def textbook_softmax(x, keep):
+    terms = jnp.exp(x) * keep.astype(x.dtype)
+    return terms / terms.sum(-1, keepdims=True)
 
 
 def test_taylor_mode_to_a_high_order():

@@ -273,6 +273,7 @@ def test_a_float32_model_holds_no_float64(options, tmp_path):
 
 @pytest.mark.slow
 def test_onnx_gives_nan_for_weights_that_the_moments_were_not_computed_from():
+    pytest.importorskip("onnxruntime")
     x = tensors()[0].detach()
     program = torch.onnx.export(ogt.BiasReluNorm(6).eval(), (x,), verbose=False, optimize=False)
     program.apply_weights({"bias": torch.ones(6)})

@@ -151,8 +151,7 @@ def test_a_module_that_was_read_follows_its_attributes_and_hooks():
         each.power = 4
         each.register_forward_hook(lambda module, inputs, output: 2 * output)
     assert_close(new(x), old(x))
-    if hasattr(torch.jit, "script"):  # not on Python 3.15
-        assert_close(torch.jit.script(nn.Sequential(swapped(old := Snake())))(x), old(x))
+    assert_close(torch.jit.script(nn.Sequential(swapped(old := Snake())))(x), old(x))
 
 
 class Counting(nn.Module):
@@ -287,5 +286,4 @@ def test_a_swapped_model_scripts_traces_and_compiles():
     ot.swap(model)
     assert_close(torch.fx.symbolic_trace(model)(x), expected)
     assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(x), expected)
-    if hasattr(torch.jit, "script"):
-        assert_close(torch.jit.script(model)(x), expected)
+    assert_close(torch.jit.script(model)(x), expected)

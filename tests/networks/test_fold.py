@@ -80,8 +80,7 @@ def test_an_mlp_becomes_plain_layers():
     folded = check(shaken(ot.MLP(5, 3, 8, 4, dropout=0.1)), x := torch.randn(6, 2, 5))
     assert [type(layer) for layer in folded.hidden] == [nn.Linear, nn.SiLU] * 4
     assert b"ogive" not in pickle.dumps(folded)
-    if hasattr(torch.jit, "script"):  # not on Python 3.15
-        assert_close(torch.jit.script(folded)(x), folded(x))
+    assert_close(torch.jit.script(folded)(x), folded(x))
 
 
 @pytest.mark.parametrize(
@@ -178,6 +177,7 @@ def test_it_quantizes_with_torchao():
 
 @pytest.mark.slow
 def test_it_exports_to_no_more_onnx_nodes_than_the_original():
+    pytest.importorskip("onnxruntime")
     model, x = trained("resnet")
     theirs = torch.onnx.export(model.eval(), (x,)).model.graph
     model, _ = fresh("resnet")

@@ -147,7 +147,6 @@ def test_a_parameter_may_stand_where_torch_takes_only_a_number():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="Python 3.15 has no TorchScript")
 def test_torchscript_is_right_or_refused_also_once_it_is_optimized():
     def mish(x):
         return x.mul(F.softplus(x).tanh()) + 1

@@ -140,7 +140,7 @@ class UnitLinear(_UnitWeights):
 
     def _compute(self, x: Tensor, arrays: dict[str, Any]) -> Tensor:
         bias, width = arrays["bias"], self.out_features
-        if x.is_cpu and chain.takes(x) and (bias is None or bias.dtype is x.dtype):
+        if chain.takes(x) and x.is_cpu and (bias is None or bias.dtype is x.dtype):
             weights = (arrays["weight"],)
             y = recomputing.without_keeping(x, chain.run, _alone(self.centre), width, weights)
             if y is not None:
