@@ -96,6 +96,7 @@ assert len(paths) > 20
 if sys.argv[1] == "all":
     check(paths, [twice_backward, lambda f: vmap(f)(X)])
     sys.exit()
+torch.set_num_threads(1)  # or a fork would wait for threads that it has lost
 for way in WAYS:  # so that torch loads its own parts only once
     way(theirs)
 for hidden in [paths, *([path] for path in paths)]:
