@@ -17,7 +17,7 @@ LEVELS = [
     ["statistics", "plotting", "keras"],
     ["__init__"],
     ["layers"],
-    ["_jax_layers"],
+    ["_jax_layers", "_jax_stack"],
     ["torch", "flax", "linen", "equinox"],
 ]
 LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}

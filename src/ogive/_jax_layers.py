@@ -139,39 +139,3 @@ def check_groups(keyword: str, groups: int, inputs: int, outputs: int) -> None:
         raise ValueError(
             f"{keyword}={groups} must divide both the {inputs} inputs and the {outputs} outputs."
         )
-
-
-def run_stack(
-    first: Any,
-    rest: Any,
-    x: Array,
-    dropout: Any = None,
-    rate: float = 0.0,
-    prepare: Callable[[Any], Any] = lambda linears: linears,
-) -> Array:
-    """An MLP's hidden layers, each with a `linear` and an `activation`. `rest` is None, or has its
-    arrays stacked. `dropout` is the framework's own, at this rate, and `prepare` may speed up the
-    stacked linear layers."""
-    h = first.linear(x)
-    depth = 1 + (0 if rest is None else len(jax.tree.leaves(rest)[0]))
-    ones = (depth, *h.shape), sqrt(1 - rate), h.dtype  # the framework's dropout adds variance
-    masks = None if dropout is None else dropout(jnp.full(*ones))
-
-    def activated(layer: Any, h: Array, mask: Array | None) -> Array:
-        return layer(h) if mask is None else layer(h) * mask
-
-    def step(h: Array, parts: Any) -> tuple[Array, None]:
-        activation, mask, linear = parts
-        return linear(activated(activation, h, mask)), None
-
-    last = first.activation
-    if rest is not None:
-        # A step is an activation and the product after it, so that it keeps one array and not two.
-        before = jax.tree.map(
-            lambda a, b: jnp.concatenate([a[None], b[:-1]]), last, rest.activation
-        )
-        h, _ = jax.lax.scan(
-            step, h, (before, jax.tree.map(lambda m: m[:-1], masks), prepare(rest.linear))
-        )
-        last = jax.tree.map(lambda array: array[-1], rest.activation)
-    return activated(last, h, jax.tree.map(lambda m: m[-1], masks))

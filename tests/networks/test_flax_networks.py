@@ -94,3 +94,45 @@ def test_a_unit_layer_keeps_no_activation_and_gets_the_same_gradients():
     assert few < more
     for pair in zip(got, expected, strict=True):
         np.testing.assert_allclose(*pair, rtol=1e-5)
+
+
+def moved_mlp(**options):
+    model, random = of.MLP(3, 2, 5, 3, rngs=nnx.Rngs(0), **options), np.random.default_rng(0)
+    return jax.tree.map(lambda a: a + jnp.asarray(random.normal(0, 0.2, a.shape), a.dtype), model)
+
+
+def one_by_one(model, x):
+    for layer in model.first, *(jax.tree.map(lambda a, i=i: a[i], model.rest) for i in range(2)):
+        x = layer(x)
+    return model.head(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "batch", "tolerance"),
+    [
+        ({"f": "prelu"}, 7000, 1e-3),  # which is computed again for the backward pass
+        ({"f": "silu"}, 4, 1e-4),
+        ({"f": "leaky_relu", "alpha": 0.125, "param_dtype": jnp.float64}, 4, 1e-11),
+        ({"f": "leaky_relu", "dtype": jnp.bfloat16}, 4, 0.1),
+    ],
+)
+def test_an_mlp_finds_all_its_moments_at_once_and_gets_the_same(options, batch, tolerance):
+    def results(run, model):
+        loss = lambda model: jnp.sin(run(model, x).astype(x.dtype)).mean()  # noqa: E731
+        return run(model, x), jax.jvp(jax.grad(loss), (model,), (model,))
+
+    with jax.enable_x64("param_dtype" in options), jax.numpy_dtype_promotion("standard"):
+        model, x = moved_mlp(**options), jax.random.normal(jax.random.key(0), (batch, 3))
+        got, expected = (
+            jax.jit(results, static_argnums=0)(f, model) for f in (of.MLP.__call__, one_by_one)
+        )
+    for a, b in zip(*map(jax.tree.leaves, (got, expected)), strict=True):
+        assert a.dtype == b.dtype
+        np.testing.assert_allclose(np.float64(a), np.float64(b), tolerance, tolerance)
+
+
+def test_an_mlp_keeps_one_array_for_each_layer():
+    model, x = of.MLP(3, 2, 8, 9, f="prelu", rngs=nnx.Rngs(0)), jnp.ones((4096, 3))
+    kept = jax.eval_shape(lambda model: jax.vjp(lambda model: model(x), model)[1], model)
+    assert 9 <= sum(each.size for each in jax.tree.leaves(kept)) / (4096 * 8) < 12

@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from ogive import _jax_layers as common
+from ogive._jax_stack import Opened, run_stack
 from ogive.equinox.layers import Normalized
 from ogive.formulas.rows import unit_weights
 from ogive.layers import recipe
@@ -180,4 +181,8 @@ class MLP(eqx.Module):
         dropout = None
         if self.dropout is not None and not self.dropout.inference:
             dropout = partial(self.dropout, key=key)
-        return self.head(common.run_stack(self.first, self.rest, x, dropout, self.rate))
+        return self.head(run_stack(self.first, self.rest, x, dropout, self.rate, _opened))
+
+
+def _opened(layer: Any) -> Opened:
+    return (layer.spec, layer._arrays(), None) if type(layer) is Normalized else None

@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from ogive import _jax_layers as common
+from ogive._jax_stack import Opened, run_stack
 from ogive.flax import recomputing
 from ogive.flax.activations import Normalized
 from ogive.formulas.rows import unit_weights
@@ -189,7 +190,11 @@ class MLP(nnx.Module):
     def __call__(self, x: Array) -> Array:
         dropout = None if self.dropout is None or self.dropout.deterministic else self.dropout
         rate = 0.0 if dropout is None else dropout.rate
-        return self.head(common.run_stack(self.first, self.rest, x, dropout, rate, _all_at_once))
+        return self.head(run_stack(self.first, self.rest, x, dropout, rate, _opened, _all_at_once))
+
+
+def _opened(layer: Any) -> Opened:
+    return (layer.spec, layer._arrays(), layer.dtype) if type(layer) is Normalized else None
 
 
 def _all_at_once(stacked: Any) -> Any:

@@ -11,9 +11,8 @@ import jax
 from jax import Array
 
 from ogive._jax_layers import apply
+from ogive._jax_stack import FEWEST_TO_RECOMPUTE
 from ogive.layers.spec import Spec
-
-_FEWEST_ENTRIES = 1 << 15  # below it, a further kernel costs more than the memory is worth
 
 _recipes: dict[int, tuple[Callable[..., Array], tuple[Any, ...]]] = {}  # by the id of a tracer
 
@@ -21,7 +20,9 @@ _recipes: dict[int, tuple[Callable[..., Array], tuple[Any, ...]]] = {}  # by the
 def remembered(spec: Spec, arrays: dict[str, Array], dtype: Any, *inputs: Any) -> Any:
     """A layer's result, with a note of how it came about."""
     y = apply(spec, arrays, dtype, *inputs)
-    is_large = isinstance(y, jax.core.Tracer) and type(y.size) is int and y.size >= _FEWEST_ENTRIES
+    is_large = (
+        isinstance(y, jax.core.Tracer) and type(y.size) is int and y.size >= FEWEST_TO_RECOMPUTE
+    )
     if is_large and spec.keeps_its_input:
         _recipes[id(y)] = (lambda arrays, x: apply(spec, arrays, dtype, x)), (arrays, inputs[0])
         weakref.finalize(y, _recipes.pop, id(y), None)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ogive.graph.calls import without_steering
+from ogive.graph.derivatives import derivative
 from ogive.graph.guards import spelled_out
 from ogive.graph.node import Node, var
 from ogive.graph.program import FULL, Program, program
@@ -67,4 +68,24 @@ def _stages(activation: Program, wanted: tuple[bool, ...]) -> Stages:
         program(count, values),
         program(inputs, on_values([y])),
         vjp and program(inputs + 1, on_values([*gradients, y]), (*vjp.shaped_as, FULL)),
+    )
+
+
+class Apart(NamedTuple):
+    """The same for a framework that differentiates the parts itself."""
+
+    values: Program  # as `Stages.per_channel`
+    with_slopes: Program  # inputs → values, then the slope of each in each array
+    main: Program  # (inputs, values) → y
+
+
+@memoized
+def apart(activation: Program, arrays: int) -> Apart:
+    count, values = activation.inputs, precise_values(activation.outputs)
+    slopes = [derivative(value, var(1 + i)) for value in values for i in range(arrays)]
+    moved = {node: var(i) for i, node in enumerate(values, count)}
+    return Apart(
+        program(count, values),
+        program(count, [*values, *slopes]),
+        program(count + len(values), rewrite(activation.outputs, replace=moved)),
     )

@@ -31,7 +31,9 @@ def _convert(value: Any) -> Any:
 
 
 @recent  # in the program's memo, JAX's own caches would keep it alive
-def _compiled(program: Program) -> Any:
+def compiled(program: Program) -> Any:
+    """The program as a function of arrays and numbers."""
+
     def ogive(*values: jax.Array) -> Sequence[jax.Array]:
         for value in values:
             if jnp.issubdtype(value.dtype, jnp.inexact) and value.dtype.name not in FLOAT_SIZES:
@@ -58,7 +60,7 @@ class JaxAdapter(Adapter):
         self, family: ProgramFamily, signature: Hashable, values: Sequence[Any]
     ) -> Sequence[jax.Array]:
         ready = [v if type(v) is float or isinstance(v, jax.Array) else _convert(v) for v in values]
-        return _compiled(family.program(signature))(*ready)
+        return compiled(family.program(signature))(*ready)
 
     def promote(self, x: jax.Array, other: jax.Array) -> jax.Array:
         dtype = jnp.result_type(x, other)
