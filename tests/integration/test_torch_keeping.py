@@ -187,6 +187,7 @@ def test_kept_statistics_change_no_result(f):
     assert_close(gradient, torch.autograd.grad(f(x), x, noise(1), create_graph=True)[0])
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 13), reason="torch 2.11 keeps the inputs instead")
 def test_a_compiled_graph_keeps_the_same():
     def f(x):
         return og.relu(x) + og.softmax(x)

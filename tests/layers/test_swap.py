@@ -100,7 +100,7 @@ def test_a_model_keeps_no_more(module):
 def test_a_small_tensor_goes_to_the_old_code(monkeypatch):
     monkeypatch.undo()
     layer = swapped(nn.GELU())
-    names = [layer(torch.ones(n, requires_grad=True)).grad_fn.name() for n in (64, 1 << 16)]
+    names = [type(layer(torch.ones(n, requires_grad=True)).grad_fn).__name__ for n in (64, 1 << 16)]
     assert [name.startswith("Gelu") for name in names] == [True, False]
 
 

@@ -84,6 +84,16 @@ def test_transforms_and_sizes_that_depend_on_data(use):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_has_only_standard_operators(strict):
+    model, x = mlp(), samples(3).detach()
+    with torch.inference_mode():
+        exported = torch.export.export(model, (x,), strict=strict).run_decompositions()
+    assert not any("ogive" in str(node.target) for node in exported.graph.nodes)
+    assert_close(exported.module()(x), model(x))
+
+
+@pytest.mark.slow
 def test_a_checkpoint_around_layers_that_were_pickled_one_by_one():
     model, x = mlp(), samples(3)
     model.hidden = nn.Sequential(*(pickle.loads(pickle.dumps(each)) for each in model.hidden))

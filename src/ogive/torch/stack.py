@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
@@ -40,7 +39,9 @@ def run_together(hidden: nn.Module, x: Tensor) -> Tensor:
 def _takes(x: Tensor) -> bool:
     if not is_dynamo_compiling():
         return chain.takes(x)
-    return not torch.compiler.is_exporting() and chain.is_usual(x)
+    import ogive.frameworks.torch.dynamo as dynamo
+
+    return not dynamo.is_exporting() and chain.is_usual(x)
 
 
 def _run(x: Tensor, centre: bool, spec: Any, width: int, parameters: list[Any]) -> Tensor | None:
