@@ -66,11 +66,8 @@ def channels_last(build):
 
 
 # BatchNorm cannot train on one sample, so the smallest batch is 2.
-NARROW = [
-    (f"`MLP`, {depth} × {width}", partial(mlps, width, depth), batch)
-    for depth, width in [(12, 32), (64, 64), (24, 96)]
-    for batch in (2, 32, 128)
-]
+SIZES = [(*each, batch) for each in [(12, 32), (64, 64), (24, 96)] for batch in (2, 32, 128)]
+NARROW = [(f"`MLP`, {d} × {w}", partial(mlps, w, d), batch) for d, w, batch in SIZES]
 OTHERS = [
     ("`MLP`, 16 × 256", partial(mlps, 256, 16), 64),
     ("`MLP`, 16 × 256", partial(mlps, 256, 16), 2048),
@@ -92,7 +89,6 @@ LARGE = [
     ("wide CNN, channels last", partial(channels_last, partial(cnns, 128, 56)), 128),
     ("ResNet", resnets, 8192),
 ]
-FLAX = [(12, 32, 32), (64, 64, 2), (64, 64, 128)]
 
 
 def step(model, optimizer, x, labels):
@@ -207,6 +203,15 @@ def measure_flax(width, depth, batch, seconds):
     return timing.interleave(dict(calls), timing.wall_clock, seconds).values()
 
 
+def report_flax(seconds):
+    gains = []
+    for depth, width, batch in SIZES:
+        own, rival = measure_flax(width, depth, batch, seconds)
+        gains.append(rival / own)
+        print(f"Flax, {depth} × {width}, batch {batch}: {1000 * own:.2f} ms, {gains[-1]:.2f}")
+    print(f"\nIn Flax, as a geometric mean: {geometric_mean(gains):.2f}")
+
+
 def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -247,9 +252,8 @@ def main():
     if narrow:
         means = ", ".join(f"{geometric_mean(each):.2f}" for each in zip(*narrow, strict=True))
         print(f"\nThe MLPs up to 96 wide, as geometric means: {means}\n")
-    for depth, width, batch in FLAX if options.only in "Flax" and not on_gpu else ():
-        own, rival = measure_flax(width, depth, batch, options.seconds)
-        print(f"Flax, {depth} × {width}, batch {batch}: {1000 * own:.2f} ms, {rival / own:.2f}")
+    if options.only in "Flax" and not on_gpu:
+        report_flax(options.seconds)
 
 
 if __name__ == "__main__":
