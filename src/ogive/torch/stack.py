@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from ogive.formulas.rows import unit_program
 from ogive.frameworks.torch import chain, private
@@ -27,9 +27,7 @@ def run_together(hidden: nn.Module, x: Tensor) -> Tensor:
         _ = [each.forward for each in (hidden, *layers)]
     if not private.are_bare([vars(hidden), *insides]):
         return hidden(x)
-    if not chain.gains(
-        x.shape, width, x.device
-    ):  # the first layer may be much larger than the others
+    if not chain.gains(x.shape, width, x.device):  # the first layer may be much the largest
         x, layers, insides = _in_turn(layers[:2], x), layers[2:], insides[2:]
     parameters = _parameters(layers, insides)
     y = _run(x, layers[0].centre, layers[1].spec, width, parameters) if parameters else None
@@ -41,7 +39,8 @@ def _takes(x: Tensor) -> bool:
         return chain.takes(x)
     import ogive.frameworks.torch.dynamo as dynamo
 
-    return not dynamo.is_exporting() and chain.is_usual(x)
+    # Where Dynamo reads this question itself, that of torch 2.11 always says yes.
+    return not dynamo.constant(is_exporting) and chain.is_usual(x)
 
 
 def _run(x: Tensor, centre: bool, spec: Any, width: int, parameters: list[Any]) -> Tensor | None:

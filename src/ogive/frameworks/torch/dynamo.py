@@ -57,12 +57,6 @@ def vjp_in_graph(
     return tuple(routes.run(program, values))
 
 
-@torch.compiler.assume_constant_result
-def is_exporting() -> bool:
-    """Where Dynamo reads the question itself, that of torch 2.11 always says yes."""
-    return torch.compiler.is_exporting()
-
-
 class _Results:
     """Holds the results of `constant`. Dynamo can guard an object only if it has such a home."""
 
