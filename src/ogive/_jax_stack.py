@@ -1,24 +1,38 @@
-"""An MLP's hidden layers as one scan, for Flax NNX and Equinox."""
+"""An MLP's hidden layers in JAX: as one chain where nothing could tell the difference, or as a scan
+over the framework's own layers."""
 
-import functools
 from collections.abc import Callable, Sequence
 from math import sqrt
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
-from ogive.frameworks.jax import compiled
-from ogive.graph.chain import Apart, apart
+from ogive.formulas.rows import unit_program
+from ogive.frameworks.jax import chain, scanned
+from ogive.graph.chain import Chain
+from ogive.graph.program import Program
 from ogive.layers.spec import Spec
 
-FEWEST_TO_RECOMPUTE = 1 << 15  # entries. Below it, a further kernel costs more than it is worth.
 
-# A normalized layer's spec, arrays and dtype; or None if it may do more than those say.
-Opened = tuple[Spec, dict[str, Array], DTypeLike | None] | None
+class OpenedActivation(NamedTuple):
+    """All there is to a normalized layer, or to several with stacked arrays."""
+
+    spec: Spec
+    arrays: dict[str, Array]
+    dtype: DTypeLike | None
+
+
+class OpenedLinear(NamedTuple):
+    """The same for a unit layer without a bias."""
+
+    weights: Array
+    outputs_first: bool
+    centre: bool
+    dtype: DTypeLike | None
 
 
 def run_stack(
@@ -27,68 +41,61 @@ def run_stack(
     x: Array,
     dropout: Any,
     rate: float,
-    opened: Callable[[Any], Opened],
+    opened: Callable[[Any], Any],
     prepare: Callable[[Any], Any] = lambda linears: linears,
 ) -> Array:
-    """Each layer has a `linear` and an `activation`. `rest` is None, or has its arrays stacked.
-    `dropout` is the framework's own, at this rate, and `prepare` may speed up the stacked linear
-    layers."""
+    """Each layer has a `linear` and an `activation`, which are `opened` unless that gives None.
+    `rest` is None, or has its arrays stacked. `dropout` is the framework's own, at this rate, and
+    `prepare` may speed up the stacked linear layers."""
+    layers = None if rest is None else stacked(first.activation, rest.activation)
+    if rest is not None and dropout is None:
+        y = run_chain(x, *map(opened, (first.linear, rest.linear, layers)))
+        if y is not None:
+            return y
     h = first.linear(x)
     depth = 1 + (0 if rest is None else len(jax.tree.leaves(rest)[0]))
     ones = (depth, *h.shape), sqrt(1 - rate), h.dtype  # the framework's dropout adds variance
     masks = None if dropout is None else dropout(jnp.full(*ones))
-
-    def activated(layer: Any, h: Array, mask: Array | None) -> Array:
-        return layer(h) if mask is None else layer(h) * mask
-
-    def step(h: Array, parts: Any) -> tuple[Array, None]:
-        activation, mask, linear = parts
-        return linear(activated(activation, h, mask)), None
-
     if rest is None:
-        return activated(first.activation, h, jax.tree.map(lambda m: m[0], masks))
-    layers = jax.tree.map(
-        lambda a, b: jnp.concatenate([a[None], b]), first.activation, rest.activation
-    )
-    layers = _with_moments(opened(layers), h) or layers
-    # A step is an activation and the product after it, so that it keeps one array and not two.
-    is_large = type(h.size) is int and h.size >= FEWEST_TO_RECOMPUTE
-    before = jax.tree.map(lambda array: array[:-1], (layers, masks))
-    body = jax.checkpoint(step, prevent_cse=False) if is_large else step
-    h, _ = jax.lax.scan(body, h, (*before, prepare(rest.linear)))
-    last, mask = jax.tree.map(lambda array: array[-1], (layers, masks))
-    return activated(last, h, mask)
+        return scanned.masked(first.activation(h), jax.tree.map(lambda m: m[0], masks))
+    if (found := opened(layers)) and (parts := _as_program(found, h.shape)):
+        layers = scanned.with_moments(*parts, found.dtype or h.dtype)
+    return scanned.scan(h, layers, prepare(rest.linear), masks)[0]
 
 
-def _with_moments(layers: Opened, h: Array) -> Partial | None:
-    """Stacked layers whose moments are computed now, in one call. In the scan, each layer would
-    compute its own on one thread, and again for the backward pass."""
-    if layers is None:
+def stacked(first: Any, rest: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), first, rest)
+
+
+def run_chain(
+    x: Any, first: OpenedLinear | None, rest: OpenedLinear | None, layers: OpenedActivation | None
+) -> Array | None:
+    """None if the layers are unusual, or if x does not fit them."""
+    if not (first and rest and layers and isinstance(x, Array | np.ndarray) and x.ndim):
         return None
-    spec, named, dtype = layers
-    fits = spec.axis == -1 and spec.features == h.shape[-1] and not spec.fixed_per_channel
-    if not (fits and spec.learned and spec.in_family):
+    depth, width = len(rest.weights) + 1, rest.weights.shape[-1]
+    if first.centre != rest.centre or not (parts := _as_program(layers, (*x.shape[:-1], width))):
+        return None
+    activation, arrays, numbers = parts
+    inputs = list(map(jnp.asarray, (x, first.weights, rest.weights, *arrays)))
+    # Equinox, which has the outputs first, takes one sample.
+    weights = (width, *x.shape) if first.outputs_first else (x.shape[-1], width)
+    shapes = [x.shape, weights, (depth - 1, width, width), *[(depth, width)] * len(arrays)]
+    dtypes = [n for n in (first.dtype, rest.dtype, layers.dtype) if n is not None]
+    dtypes += [each.dtype for each in inputs]
+    if [each.shape for each in inputs] != shapes or any(n != inputs[0].dtype for n in dtypes):
+        return None
+    unit = unit_program(centre=first.centre)
+    return chain.run(Chain(unit, activation, numbers, first.outputs_first), *inputs)
+
+
+def _as_program(
+    layers: OpenedActivation, shape: tuple[int, ...]
+) -> tuple[Program, Sequence[Array], tuple[float, ...]] | None:
+    """A program, and the arrays and numbers that follow x among its inputs."""
+    spec = layers.spec
+    fits = spec.axis in (-1, len(shape) - 1) and spec.features == shape[-1]
+    if not (fits and spec.learned and spec.in_family) or spec.fixed_per_channel:
         return None
     family, signature, numbers = spec.in_family
-    arrays = [named[name] for name, _ in spec.learned]
-    parts = apart(family.program(signature), len(arrays))
-    wide = jnp.float64 if jnp.dtype(dtype or h.dtype).itemsize == 8 else jnp.float32
-
-    def layer(arrays: Sequence[Array], values: Sequence[Array], h: Array) -> Array:
-        return compiled(parts.main)(jnp.asarray(h, dtype), *arrays, *numbers, *values)[0]
-
-    like = (len(arrays[0]), h.shape[-1]), wide
-    return Partial(layer, arrays, _per_channel(parts, numbers, like, arrays))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
-def _per_channel(parts: Apart, numbers: Any, like: Any, arrays: list[Array]) -> list[Array]:
-    return list(compiled(parts.values)(jnp.zeros(*like), *arrays, *numbers))
-
-
-@_per_channel.defjvp
-def _with_tangents(parts: Apart, numbers: Any, like: Any, primals: Any, tangents: Any) -> Any:
-    """One integration gives the values and their slopes."""
-    results = iter(compiled(parts.with_slopes)(jnp.zeros(*like), *primals[0], *numbers))
-    values = [next(results) for _ in parts.values.outputs]
-    return values, [sum(next(results) * t.astype(like[1]) for t in tangents[0]) for _ in values]
+    return family.program(signature), [layers.arrays[name] for name, _ in spec.learned], numbers

@@ -75,6 +75,13 @@ def test_a_surrogate_survives_without_jit_and_under_linearize():
     assert_close(jax.linearize(spike, x)[1](x), slope * x)
 
 
+def test_numbers_as_parameters_without_jit():
+    x = jnp.array([-2, 3], jnp.float16)
+    with jax.disable_jit():
+        y = og.leaky_relu(x, alpha=0.25)
+    assert (y.tolist(), y.dtype) == ([-0.5, 3], jnp.float16)
+
+
 def test_scan_and_remat():
     def layer(x, p):
         return og.softmax(SUBJECTS["quadrature"](spike(x) + x, p)), None

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from ogive import _jax_layers as common
-from ogive._jax_stack import Opened, run_stack
+from ogive._jax_stack import OpenedActivation, OpenedLinear, run_stack
 from ogive.equinox.layers import Normalized
 from ogive.formulas.rows import unit_weights
 from ogive.layers import recipe
@@ -184,5 +184,8 @@ class MLP(eqx.Module):
         return self.head(run_stack(self.first, self.rest, x, dropout, self.rate, _opened))
 
 
-def _opened(layer: Any) -> Opened:
-    return (layer.spec, layer._arrays(), None) if type(layer) is Normalized else None
+def _opened(layer: Any) -> OpenedActivation | OpenedLinear | None:
+    if type(layer) is Normalized:
+        return OpenedActivation(layer.spec, layer._arrays(), None)
+    is_plain = type(layer) is UnitLinear and layer.bias is None and eqx.is_array(layer.weight)
+    return OpenedLinear(layer.weight, True, layer.centre, None) if is_plain else None

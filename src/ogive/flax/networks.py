@@ -8,11 +8,12 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.nnx.nn.dtypes import promote_dtype
 from jax import Array
 from jax.typing import DTypeLike
 
 from ogive import _jax_layers as common
-from ogive._jax_stack import Opened, run_stack
+from ogive._jax_stack import OpenedActivation, OpenedLinear, run_stack
 from ogive.flax import recomputing
 from ogive.flax.activations import Normalized
 from ogive.formulas.rows import unit_weights
@@ -193,8 +194,20 @@ class MLP(nnx.Module):
         return self.head(run_stack(self.first, self.rest, x, dropout, rate, _opened, _all_at_once))
 
 
-def _opened(layer: Any) -> Opened:
-    return (layer.spec, layer._arrays(), layer.dtype) if type(layer) is Normalized else None
+def _opened(layer: Any) -> OpenedActivation | OpenedLinear | None:
+    if type(layer) is Normalized:
+        return OpenedActivation(layer.spec, layer._arrays(), layer.dtype)
+    if type(layer) is not UnitLinear or not isinstance(layer.dot_general, _OnUnitKernel):
+        return None
+    own = (
+        layer.dot_general.product,
+        layer.promote_dtype,
+        layer.precision,
+        layer.preferred_element_type,
+    )
+    if layer.bias is not None or own != (jax.lax.dot_general, promote_dtype, None, None):
+        return None
+    return OpenedLinear(layer.kernel[...], False, layer.dot_general.centre, layer.dtype)
 
 
 def _all_at_once(stacked: Any) -> Any:

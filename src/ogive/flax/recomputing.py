@@ -11,7 +11,7 @@ import jax
 from jax import Array
 
 from ogive._jax_layers import apply
-from ogive._jax_stack import FEWEST_TO_RECOMPUTE
+from ogive.frameworks.jax.scanned import FEWEST_TO_RECOMPUTE
 from ogive.layers.spec import Spec
 
 _recipes: dict[int, tuple[Callable[..., Array], tuple[Any, ...]]] = {}  # by the id of a tracer

@@ -20,6 +20,7 @@ class Chain(NamedTuple):
     unit: Program
     activation: Program | None = None  # a lone layer may have none
     numbers: tuple[float, ...] = ()
+    outputs_first: bool = True  # otherwise the weights are stored transposed, as in Flax
 
     @property
     def arrays(self) -> int:

@@ -113,7 +113,11 @@ class Normalized(_FormulaLayer):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         features = x.shape[integer("axis", self.axis)] if self.features is None else self.features
-        built = build.normalized(
+        return self._compute(self._built(features), x)
+
+    @nn.nowrap
+    def _built(self, features: int) -> build.Built:
+        return build.normalized(
             self._options(features),
             bias=self.bias,
             scale=self.scale,
@@ -124,7 +128,6 @@ class Normalized(_FormulaLayer):
             min_std=self.min_std,
             depth=self.depth,
         )
-        return self._compute(built, x)
 
 
 class BiasReluNorm(Normalized):

@@ -9,10 +9,13 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from flax.core import FrozenDict
+from flax.traverse_util import flatten_dict
 from jax import Array
 from jax.typing import DTypeLike
 
 from ogive import _jax_layers as common
+from ogive._jax_stack import OpenedActivation, OpenedLinear, run_chain, stacked
+from ogive.frameworks.jax.private import may_intercept
 from ogive.layers import recipe
 from ogive.layers.arguments import Function
 from ogive.linen.layers import Normalized, gathering_params
@@ -148,15 +151,43 @@ class MLP(nn.Module):
         if dropout and nn.merge_param("deterministic", self.deterministic, deterministic):
             dropout = 0.0
         dtypes: dict[str, Any] = {"dtype": self.dtype, "param_dtype": self.param_dtype}
-        shared = {"f": self.f, **stack.activation}, dtypes, dropout
-        x, _ = _Layer(self.width, stack.first_norm, *shared, name="first")(x)
-        if self.depth > 1:
-            stacked = nn.scan(
-                _Layer,
-                variable_axes={"params": 0},
-                split_rngs={"params": True, "dropout": True},
-                length=self.depth - 1,
-            )
-            x, _ = stacked(self.width, stack.other_norm, *shared, name="rest")(x, None)
+        options = {"f": self.f, **stack.activation}
+        y = None if dropout else self._together(x, options)
+        if y is None:
+            y, _ = _Layer(self.width, stack.first_norm, options, dtypes, dropout, name="first")(x)
+            if self.depth > 1:
+                scanned = nn.scan(
+                    _Layer,
+                    variable_axes={"params": 0},
+                    split_rngs={"params": True, "dropout": True},
+                    length=self.depth - 1,
+                )
+                rest = scanned(self.width, stack.other_norm, options, dtypes, dropout, name="rest")
+                y, _ = rest(y, None)
         zeros = nn.initializers.zeros_init()
-        return nn.Dense(self.out_features, kernel_init=zeros, name="head", **dtypes)(x)
+        return nn.Dense(self.out_features, kernel_init=zeros, name="head", **dtypes)(y)
+
+    @nn.nowrap
+    def _together(self, x: Array, options: dict[str, Any]) -> Array | None:
+        """The hidden layers as a chain, unless something could see their calls."""
+        is_watched = self.is_mutable_collection("intermediates") or may_intercept(nn.module)
+        if is_watched or self.is_initializing() or self.depth == 1:
+            return None
+        spec, _ = Normalized(**options, parent=None)._built(self.width)
+        found = flatten_dict(self.variables.get("params", {}))
+        shapes: dict[tuple[str, str], Any] = {("linear", "kernel"): (self.width, self.width)}
+        shapes |= {("activation", name): shape for name, shape in spec.learned}
+        expected = {("first", *path): shape for path, shape in shapes.items()}
+        expected |= {("rest", *path): (self.depth - 1, *shape) for path, shape in shapes.items()}
+        expected["first", "linear", "kernel"] = x.shape[-1], self.width
+        if any(getattr(found.get(path), "shape", None) != n for path, n in expected.items()):
+            return None  # the layers unbox a parameter, or say what is wrong with it
+        first, rest = (
+            OpenedLinear(found[part, "linear", "kernel"], False, False, self.dtype)
+            for part in ("first", "rest")
+        )
+        arrays = {
+            name: stacked(found["first", "activation", name], found["rest", "activation", name])
+            for name, _ in spec.learned
+        }
+        return run_chain(x, first, rest, OpenedActivation(spec, arrays, self.dtype))

@@ -65,8 +65,8 @@ class _Node(torch.autograd.Function):
 
 
 def _as_arguments(described: Chain) -> tuple[Any, ...]:
-    *programs, numbers = described
-    return *(operator.pinned(each.key).key for each in programs if each), numbers
+    programs = described.unit, described.activation
+    return *(operator.pinned(each.key).key for each in programs if each), described.numbers
 
 
 def _from_arguments(unit: str, activation: str, numbers: Sequence[float]) -> Chain:

@@ -34,7 +34,8 @@ def _convert(value: Any) -> Any:
 def compiled(program: Program) -> Any:
     """The program as a function of arrays and numbers."""
 
-    def ogive(*values: jax.Array) -> Sequence[jax.Array]:
+    def ogive(*given: jax.Array | float) -> Sequence[jax.Array]:
+        values = list(map(jnp.asarray, given))  # jit does so too, unless it is disabled
         for value in values:
             if jnp.issubdtype(value.dtype, jnp.inexact) and value.dtype.name not in FLOAT_SIZES:
                 raise unsupported_dtype(value.dtype)

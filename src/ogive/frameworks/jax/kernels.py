@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from typing import Any
@@ -33,14 +33,24 @@ _lock = fork_safe_lock()
 
 def is_suitable(ctx: Any, program: Program) -> bool:
     """Whether a kernel can stand in for XLA's own code."""
-    if not availability.KERNELS_ARE_ON or not private.can_call_kernels(ctx):
-        return False
-    if program.is_cheap and max(prod(aval.shape) for aval in ctx.avals_in) < _SMALL:
-        return False
+    sizes = [prod(aval.shape) for aval in ctx.avals_in]
+    return (
+        _is_allowed(ctx)
+        and all(sizes)
+        and (max(sizes) >= _SMALL or not program.is_cheap)
+        and _is_accepted()
+    )
+
+
+def can_call(ctx: Any) -> bool:
+    return _is_allowed(ctx) and _is_accepted()
+
+
+def _is_allowed(ctx: Any) -> bool:
     # XLA cannot split a foreign call among devices.
-    if private.is_shared(ctx) or not all(prod(aval.shape) for aval in ctx.avals_in):
-        return False
-    return _is_accepted()
+    return (
+        availability.KERNELS_ARE_ON and private.can_call_kernels(ctx) and not private.is_shared(ctx)
+    )
 
 
 @functools.cache
@@ -50,8 +60,8 @@ def _is_accepted() -> bool:
     try:
         device = jax.local_devices(backend="cpu")[0]  # XLA looks at a handler once it has started
         layout = geometry.dense("float32", x.shape, [0])
-        target = _target(program(2, [var(0) - 2 * var(1)]), (layout, layout))
-        call = jax.ffi.ffi_call(target.name, jax.ShapeDtypeStruct(x.shape, x.dtype))
+        trial = _planned(program(2, [var(0) - 2 * var(1)]), (layout, layout))
+        call = jax.ffi.ffi_call(trial.name, jax.ShapeDtypeStruct(x.shape, x.dtype))
         # In a thread of its own, which is inside none of the user's traces and settings.
         with ThreadPoolExecutor(1) as thread:
             result = thread.submit(_run_on, device, call, x, x * x).result()
@@ -71,16 +81,14 @@ def _run_on(device: Any, function: Any, *arrays: np.ndarray) -> Any:
 def lower(ctx: Any, program: Program, operands: Sequence[Any]) -> Any:
     # Buffers have the row's axis back where it came from, so XLA cancels the transposes.
     layouts = tuple(_stored(aval, program.row_depth) for aval in ctx.avals_in)
-    target = _target(program, layouts)
-    if not target.is_permanent:
-        private.keep_alive(ctx, target)
-    orders, out_orders = (list(map(_order, each)) for each in (layouts, target.outputs))
-    stored = private.with_types(
+    planned = _planned(program, layouts)
+    orders, out_orders = (list(map(_order, each)) for each in (layouts, planned.plan.outputs))
+    results = planned.call(
         ctx,
+        list(map(_transpose, operands, orders)),
         list(map(_transposed, ctx.avals_in, orders)),
         list(map(_transposed, ctx.avals_out, out_orders)),
     )
-    results = jax.ffi.ffi_lowering(target.name)(stored, *map(_transpose, operands, orders))
     return [_transpose(r, np.argsort(o).tolist()) for r, o in zip(results, out_orders, strict=True)]
 
 
@@ -113,11 +121,8 @@ class _Target:
     so they keep their plans. Later ones pass to another plan once no executable holds this object.
     """
 
-    def __init__(self, key: str, program: Program, layouts: Sequence[geometry.Layout]) -> None:
-        from ogive.targets.cpu.plan import Plan
-
-        plan = Plan(program, layouts)
-        self.outputs = plan.outputs
+    def __init__(self, key: str, plan: Any) -> None:
+        self.plan = plan
         self.is_permanent = len(_permanent) < _MOST_PERMANENT
         if self.is_permanent:
             self.name = _register(f"ogive_{key}")
@@ -127,11 +132,24 @@ class _Target:
             weakref.finalize(self, _vacant.append, self.name)
         _handlers[self.name].assign(plan)
 
+    def call(self, ctx: Any, operands: Sequence[Any], inputs: list[Any], outputs: list[Any]) -> Any:
+        """Lower a call, for buffers of these types."""
+        if not self.is_permanent:
+            private.keep_alive(ctx, self)
+        return jax.ffi.ffi_lowering(self.name)(private.with_types(ctx, inputs, outputs), *operands)
 
-def _target(program: Program, layouts: tuple[geometry.Layout, ...]) -> _Target:
-    key = digest((program.key, layouts))
+
+def target(description: object, plan: Callable[[], Any]) -> _Target:
+    """The one for all plans of this description."""
+    key = digest(description)
     with _lock:
-        return _targets.intern(key, lambda: _Target(key, program, layouts))
+        return _targets.intern(key, lambda: _Target(key, plan()))
+
+
+def _planned(program: Program, layouts: tuple[geometry.Layout, ...]) -> _Target:
+    from ogive.targets.cpu.plan import Plan
+
+    return target((program.key, layouts), lambda: Plan(program, layouts))
 
 
 def _register(name: str) -> str:

@@ -12,9 +12,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from ogive.frameworks.batching import batched
-from ogive.frameworks.jax import jet, kernels, namespace, private, sharded
+from ogive.frameworks.jax import jet, kernels, namespace, private, sharded, stand_ins
 from ogive.graph.program import ROW, Program
-from ogive.memo import recent
 
 _primitive = Primitive("ogive")
 _primitive.multiple_results = True
@@ -22,17 +21,6 @@ _primitive.multiple_results = True
 
 def apply(program: Program, values: Sequence[jax.Array]) -> Sequence[jax.Array]:
     return _primitive.bind(*sharded.varying_alike(values), program=program)
-
-
-@recent  # in the program's memo, JAX's own caches would keep it alive
-def _compiled(program: Program) -> Any:
-    return jax.jit(functools.partial(_primitive.bind, program=program))
-
-
-@_primitive.def_impl
-def _run(*values: jax.Array, program: Program) -> Sequence[jax.Array]:
-    with jax.disable_jit(False):
-        return _compiled(program)(*values)
 
 
 @_primitive.def_abstract_eval
@@ -58,8 +46,7 @@ def _output_types(*avals: Any, program: Program) -> list[Any]:
 
 
 def _jvp(values: Sequence[Any], tangents: Sequence[Any], *, program: Program) -> Any:
-    given = tuple(type(tangent) is not ad.Zero for tangent in tangents)
-    moving = [tangent for tangent in tangents if type(tangent) is not ad.Zero]
+    given, moving = stand_ins.without_zeros(tangents)
     return apply(program, values), apply(program.jvp(given), [*values, *moving])
 
 
@@ -103,6 +90,7 @@ def _lower_on_cpu(ctx: Any, *operands: Any, program: Program) -> Any:
     return kernels.lower(ctx, program, operands)
 
 
+_primitive.def_impl(functools.partial(stand_ins.run_compiled, _primitive))
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
 batching.primitive_batchers[_primitive] = _batch

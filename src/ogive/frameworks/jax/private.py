@@ -1,4 +1,4 @@
-"""Everything of JAX that ogive uses and that JAX does not promise to keep.
+"""Everything of JAX and Flax that ogive uses and that they do not promise to keep.
 
 Most of it lies behind the context that a lowering rule is given. Each function says what it gains.
 Where JAX lacks it, the answer is the one under which a call runs as XLA's own operations.
@@ -50,3 +50,9 @@ def register_jet_rule(primitive: Any, rule: Callable[..., Any]) -> None:
         from jax.experimental.jet import jet_rules
 
         jet_rules[primitive] = rule
+
+
+def may_intercept(linen_module: Any) -> bool:
+    """Whether Linen's `intercept_methods` is at work. Otherwise an MLP may skip its submodules'
+    calls, which doubles its speed."""
+    return bool(getattr(linen_module, "_global_interceptor_stack", True))

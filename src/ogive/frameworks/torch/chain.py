@@ -20,11 +20,9 @@ from ogive.frameworks.torch import autograd, kernels, layered, private
 from ogive.frameworks.torch.kernels import PLAIN
 from ogive.graph.chain import Chain
 from ogive.graph.program import Program, Shape
+from ogive.targets.cpu.chains import limits
 from ogive.targets.geometry import dense
 
-# Beyond these, a layer's time goes to its products, and torch's are better tuned.
-_MOST_PRODUCTS, _MOST_SAMPLES = 1 << 24, 128
-_MOST_WIDTH, _MOST_FAN_IN = 1 << 12, 1 << 16  # which bound a plan's length and a sum's error
 # Beyond these a GPU is busy anyway, and to hold all layers' gradients at once takes much memory.
 _MOST_GPU_WIDTH, _MOST_GPU_ENTRIES = 1 << 10, 1 << 19
 _DTYPES = (torch.float32, torch.float64)
@@ -52,12 +50,10 @@ def gains(shape: Shape, width: int, device: torch.device) -> bool:
     holds: Any = bool
     if is_dynamo_compiling():  # a size that depends on data does not count as small
         from torch.fx.experimental.symbolic_shapes import guard_or_false as holds
-    if not (len(shape) and 0 < width <= _MOST_WIDTH and holds(shape[-1] <= _MOST_FAN_IN)):
-        return False
-    size, most = prod(shape), max(_MOST_PRODUCTS // width, _MOST_SAMPLES * shape[-1])
-    if is_layered(device):
-        most = _MOST_GPU_ENTRIES // width * shape[-1] if width <= _MOST_GPU_WIDTH else 0
-    return holds(size > 0) and holds(size <= most)
+    if not is_layered(device):
+        return limits.gains(shape, width, holds)
+    fits = width <= _MOST_GPU_WIDTH and limits.fits(shape, width, holds)
+    return fits and holds(prod(shape[:-1]) * width <= _MOST_GPU_ENTRIES)
 
 
 def fits(chain: Chain, tensors: Sequence[Tensor]) -> bool:

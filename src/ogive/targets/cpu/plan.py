@@ -26,12 +26,16 @@ _MOST_CACHED = 2 * processors.last_cache_bytes() // 3 or inf
 
 
 class Plan(Planner):
-    """Call it as `run(plan.code, plan.pack(*arguments), team)`."""
+    """Call it as `run(plan.code, plan.pack(*arguments), team)`. The outputs have no gaps, unless
+    their layouts are given."""
 
     EXTRA_ARGUMENTS = 0
 
-    def __init__(self, program: Program, inputs: Sequence[Layout]) -> None:
+    def __init__(
+        self, program: Program, inputs: Sequence[Layout], outputs: Sequence[Layout] = ()
+    ) -> None:
         super().__init__(program, inputs)
+        self.outputs = list(outputs) or self.outputs
         kinds = "".join("d" if layout is NUMBER else "Q" for layout in (*inputs, *self.outputs))
         self.pack = struct.Struct(kinds + "Q" * self.EXTRA_ARGUMENTS).pack
         self.cost = self.precise_cost = 0

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import ctypes
+from typing import NamedTuple
 
 from llvmlite import ir
 
 from ogive.targets.cpu import jit, runtime
 from ogive.targets.cpu.lanes import INT64
-from ogive.targets.cpu.plan import Plan
 from ogive.targets.cpu.records import XlaContext
 
 _MESSAGES = b"ogive: out of memory", b"ogive: XLA's call frame has a layout that is not known"
+
+
+class Runnable(NamedTuple):
+    """What a handler needs of a plan."""
+
+    code: bytes
+    cost: int
+    kernels: object  # which keeps them alive
 
 
 class Handler:
@@ -32,7 +40,7 @@ class Handler:
         self._stub = jit.load(str(module), lambda: (str(module), "stub"), keep=False)
         self.address = self._stub.address
 
-    def assign(self, plan: Plan) -> None:
+    def assign(self, plan: Runnable) -> None:
         parts = (plan.code, runtime.team_for(plan.cost), *_MESSAGES)
         self._held = parts, plan.kernels
         run = runtime.native_function("driver", "run")

@@ -1,53 +1,80 @@
-"""Running a chain's passes from Python."""
+"""Running a chain's passes from Python, with an address for each of a layer's parameters."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import struct
 from collections.abc import Callable, Sequence
 
 from ogive.graph.chain import Chain
 from ogive.targets.cpu import call
 from ogive.targets.cpu.call import Call
-from ogive.targets.cpu.chains.passes import Backward, Forward, Gather, Pass, Sizes
-from ogive.targets.geometry import ITEM_SIZES, NUMBER, Layout
+from ogive.targets.cpu.chains import passes
+from ogive.targets.cpu.chains.linked import Address
+from ogive.targets.geometry import ITEM_SIZES
+from ogive.targets.planner import Place
 
-Run = Callable[[Sequence[int], bytes], None]  # on the addresses that a `Pass` describes, and a team
+Run = Callable[[Sequence[int], bytes], None]  # on addresses and a team
 
 
 class ChainCall:
-    def __init__(self, chain: Chain, sizes: Sizes) -> None:
-        self._chain, self._sizes, self._forward = chain, sizes, _runner(Forward(chain, sizes))
-        self.backward = functools.cache(self._backward)
-        if chain.activation:
-            self._gather, channels = _runner(Gather(chain, sizes)), sizes.depth * sizes.width
-            layouts = [Layout(sizes.dtype, (channels,), (1,))] * (1 + chain.arrays)
-            stage = chain.stages(sizes.is_training).per_channel
-            own = Call(stage, layouts + [NUMBER] * len(chain.numbers))
-            may_remember = own.can_remember and not sizes.is_training
-            self._per_channel = own.run_remembering if may_remember else own.run
-            table = channels * ITEM_SIZES[sizes.dtype]
-            self._offsets = range(0, chain.tables(sizes.is_training) * table, table)
+    """The addresses are those of y or its cotangent, of what is kept if there is an activation, of
+    x, and of the parameters. A backward pass also takes those of the gradients that are wanted."""
 
-    def forward(self, addresses: Sequence[int], team: bytes) -> None:
-        if self._chain.activation:
-            self._gather(addresses, team)
-            kept, arrays = addresses[1], self._chain.arrays
-            tables = [kept + offset for offset in self._offsets]
-            self._per_channel(
-                [kept, *tables[:arrays], *self._chain.numbers, *tables[arrays:]], team
-            )
-        self._forward(addresses, team)
+    def __init__(self, chain: Chain, sizes: passes.Sizes) -> None:
+        self._chain, self._sizes = chain, sizes
+        self.backward = functools.cache(functools.partial(self._runner, passes.Backward))
+        self.forward = self._remembering() or self._runner(passes.WholeForward)
 
-    def _backward(self, is_x_wanted: bool) -> Run:
-        return _runner(Backward(self._chain, self._sizes, is_x_wanted))
+    def _remembering(self) -> Run | None:
+        """A forward pass that does not find the same moments twice, where that pays."""
+        chain, sizes = self._chain, self._sizes
+        if sizes.is_training or not chain.activation:
+            return None
+        stage, *layouts = passes.per_channel(chain, sizes)
+        if not (per_channel := Call(stage, layouts)).can_remember:
+            return None
+        gather, layers, arrays = (
+            self._runner(passes.Gather),
+            self._runner(passes.Forward),
+            chain.arrays,
+        )
+        table = layouts[0].size * ITEM_SIZES[sizes.dtype]
+        offsets = range(0, chain.tables(is_training=False) * table, table)
 
+        def run(addresses: Sequence[int], team: bytes) -> None:
+            gather(addresses, team)
+            tables = [addresses[1] + offset for offset in offsets]
+            arguments = [tables[0], *tables[:arrays], *chain.numbers, *tables[arrays:]]
+            per_channel.run_remembering(arguments, team)
+            layers(addresses, team)
 
-def _runner(linked: Pass) -> Run:
-    code, numbers = linked.code(), linked.chain.numbers
-    pack = struct.Struct(f"{len(numbers)}d{linked.addresses}Q").pack
+        return run
 
-    def run(addresses: Sequence[int], team: bytes, _owner_of_kernels: Pass = linked) -> None:
-        call.run(code, pack(*numbers, *addresses), team)
+    def _runner(self, kind: type[passes.Pass], is_x_wanted: bool = False) -> Run:
+        chain, numbers = self._chain, self._chain.numbers
+        pointers = (Address(Place.POINTER, i) for i in itertools.count(len(numbers)))
 
-    return run
+        def layers() -> list[list[Address]]:
+            return [
+                [*itertools.islice(pointers, 1 + chain.arrays)] for _ in range(self._sizes.depth)
+            ]
+
+        operands = passes.Operands(
+            numbers=[Address(Place.VALUE, i) for i in range(len(numbers))],
+            y=(y := next(pointers)),
+            kept=next(pointers) if chain.activation else y,
+            x=next(pointers),
+            parameters=layers(),
+            to_x=next(pointers) if is_x_wanted else None,
+            gradients=layers() if kind is passes.Backward else (),
+        )
+        linked = kind(chain, self._sizes, operands).linked()
+        code, count = linked.code(), next(pointers).position - len(numbers)
+        pack = struct.Struct(f"{len(numbers)}d{count}Q").pack
+
+        def run(addresses: Sequence[int], team: bytes, _owner_of_kernels: object = linked) -> None:
+            call.run(code, pack(*numbers, *addresses), team)
+
+        return run

@@ -39,8 +39,8 @@ class Linked:
         self._branch: tuple[int, ...] = ()  # its number in each fork that is open
         self._scratch_bytes = 0
 
-    def plan(self, source: Program, *inputs: Layout) -> Plan:
-        return self._plans(source, inputs)
+    def plan(self, source: Program, *inputs: Layout, outputs: tuple[Layout, ...] = ()) -> Plan:
+        return self._plans(source, inputs, outputs)
 
     def reserve(self, size: int) -> Address:
         start = self._scratch_bytes
@@ -81,14 +81,19 @@ class Linked:
             self._branch = self._branch[:-1]
             table += Branch(start + len(body), len(self._stages))
             body += (word for stage in self._stages for word in stage)
-            cost += sum(stage[_COST] for stage in self._stages)
+            cost += self.cost
         fork = Stage(length=start + len(body), kernel=0, cost=cost, parts=len(branches))
         before.append([*fork, *table, *body])
         self._stages = before
 
-    def code(self) -> bytes:
+    @property
+    def cost(self) -> int:
+        return sum(stage[_COST] for stage in self._stages)
+
+    def code(self, inputs: int = 0, outputs: int = 0) -> bytes:
+        """Only XLA's handler reads the numbers of arguments."""
         stages, self._stages = self._stages, []
-        return record(stages, 0, 0, self._scratch_bytes)
+        return record(stages, inputs, outputs, self._scratch_bytes)
 
 
 def cut(length: int, count: int) -> list[range]:

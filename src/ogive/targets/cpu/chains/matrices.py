@@ -50,10 +50,14 @@ def product(a: Layout, b: Layout, *, row_length: int = 0, adds: bool = False) ->
 
 def transpose(a: Layout) -> tuple[OneStage, Layout]:
     """Writes a.T to its second argument, with this layout. Both need `padded_bytes`."""
-    item, (rows, columns) = ITEM_SIZES[a.dtype], a.shape
-    result = Layout(a.dtype, (columns, rows), (_padded(rows), 1))
+    item, result = ITEM_SIZES[a.dtype], padded(a.moveaxis(0, 1))
     operands = [(0, a.strides[0] * item, item), (1, item, result.strides[0] * item)]
     return _stage(_code("transpose", a.dtype), operands, a.shape, a.size // 2), result
+
+
+def padded(a: Layout) -> Layout:
+    """The same shape in C order, with gaps between the rows."""
+    return a._replace(strides=(_padded(a.shape[1]), 1))
 
 
 def padded_bytes(a: Layout) -> int:
@@ -62,7 +66,8 @@ def padded_bytes(a: Layout) -> int:
 
 
 def _padded(length: int) -> int:
-    return ceil(length / 16) * 16
+    """Rows that begin an odd number of cache lines apart do not push each other out of it."""
+    return (ceil(length / 16) | 1) * 16
 
 
 def _stage(code: jit.Code, operands: Sequence[Shape], shape: Shape, cost: int) -> OneStage:

@@ -14,7 +14,6 @@ from ogive.targets import geometry
 from ogive.targets.cpu.chains.linked import Address, Linked, Task, cut
 from ogive.targets.cpu.chains.unit_layer import UnitLayer, add_sum
 from ogive.targets.geometry import ITEM_SIZES, NUMBER, Layout
-from ogive.targets.planner import Place
 
 _MOST_PRODUCTS_TO_SHARD = 1 << 22  # in a layer
 _NARROW = 128
@@ -33,28 +32,31 @@ class Sizes(NamedTuple):
     threads: int
 
 
-class Pass(abc.ABC):
-    """Its arguments are the chain's numbers, and then some `addresses`: those of y or its
-    cotangent, of what is kept if there is an activation, of x, and of the parameters. These come
-    layer by layer, the weights before the arrays.
-    """
+class Operands(NamedTuple):
+    """Where a pass finds its arrays, which are in C order. Numbers are float64."""
 
-    def __init__(self, chain: Chain, sizes: Sizes) -> None:
-        self.chain, self._sizes, self._linked = chain, sizes, Linked()
-        self._y, self._kept = self._argument(0), self._argument(1)
-        self._x = self._argument(2 if chain.activation else 1)
-        self.addresses = 3 if chain.activation else 2
-        self._parameters = self._next_layers()
+    numbers: Sequence[Address]
+    y: Address  # or its cotangent
+    kept: Address
+    x: Address
+    parameters: Sequence[Sequence[Address]]  # for each layer, the weights and then the arrays
+    to_x: Address | None = None  # if that gradient is wanted
+    gradients: Sequence[Sequence[Address]] = ()
+
+
+class Pass(abc.ABC):
+    def __init__(self, chain: Chain, sizes: Sizes, operands: Operands) -> None:
+        self._chain, self._sizes, self._linked = chain, sizes, Linked()
+        self._numbers, self._y, self._kept, self._x, self._parameters = operands[:5]
         self._row = sizes.width * ITEM_SIZES[sizes.dtype]  # in bytes
         self._parts = _parts(sizes)
         shares = cut(len(self._parts), min(sizes.threads, len(self._parts)))
         self._shards = [range(self._parts[n[0]].start, self._parts[n[-1]].stop) for n in shares]
         self._tables = chain.tables(sizes.is_training)
 
-    def code(self) -> bytes:
-        """It is valid for as long as this object lives."""
+    def linked(self) -> Linked:
         self._add_stages()
-        return self._linked.code()
+        return self._linked
 
     @abc.abstractmethod
     def _add_stages(self) -> None: ...
@@ -63,10 +65,11 @@ class Pass(abc.ABC):
         self._linked.share([partial(add, rows) for rows in self._shards], self._sizes.threads)
 
     def _layer(self, layer: int, rows: range) -> UnitLayer:
-        weight = self._dense(self._sizes.width, self._fan_in(layer))
+        order = (0, 1) if self._chain.outputs_first else (1, 0)
+        weight = geometry.dense(self._sizes.dtype, (self._sizes.width, self._fan_in(layer)), order)
         threads = self._sizes.threads if len(self._shards) == 1 else 1
         place = self._parameters[layer][0]
-        return UnitLayer(self._linked, self.chain.unit, (weight, place), len(rows), threads)
+        return UnitLayer(self._linked, self._chain.unit, (weight, place), len(rows), threads)
 
     def _add_activation(
         self,
@@ -80,23 +83,13 @@ class Pass(abc.ABC):
         tables = [(row, self._table(i, layer)) for i in range(self._tables)]
         inputs = [
             (whole, self._at(self._input_of_activation(layer), rows)),
-            *tables[: self.chain.arrays],
-            *[(NUMBER, Address(Place.VALUE, i)) for i in range(len(self.chain.numbers))],
-            *tables[self.chain.arrays :],
+            *tables[: self._chain.arrays],
+            *[(NUMBER, number) for number in self._numbers],
+            *tables[self._chain.arrays :],
             *[(whole, cotangent) for cotangent in cotangents],
         ]
         layouts, addresses = zip(*inputs, strict=True)
         self._linked.add(self._linked.plan(stage, *layouts), *addresses, *results)
-
-    def _argument(self, number: int) -> Address:
-        return Address(Place.POINTER, len(self.chain.numbers) + number)
-
-    def _next_arguments(self, count: int) -> list[Address]:
-        self.addresses += count
-        return list(map(self._argument, range(self.addresses - count, self.addresses)))
-
-    def _next_layers(self) -> list[list[Address]]:
-        return [self._next_arguments(1 + self.chain.arrays) for _ in range(self._sizes.depth)]
 
     def _table(self, which: int, layer: int = 0) -> Address:
         return self._kept.after((which * self._sizes.depth + layer) * self._row)
@@ -128,6 +121,8 @@ class Gather(Pass):
 
 
 class Forward(Pass):
+    """The layers, once the tables are complete."""
+
     def _add_stages(self) -> None:
         self._in_shards(self._add_layers)
 
@@ -137,22 +132,31 @@ class Forward(Pass):
             product = self._at(self._input_of_activation(layer), rows) if self._tables else y
             self._layer(layer, rows).add_forward(x, product)
             if self._tables:
-                stage = self.chain.stages(self._sizes.is_training).forward
+                stage = self._chain.stages(self._sizes.is_training).forward
                 self._add_activation(stage, layer, rows, [], [y])
             x = y
 
 
+class WholeForward(Gather, Forward):
+    """Both, and between them the per-channel values."""
+
+    def _add_stages(self) -> None:
+        if self._tables:
+            Gather._add_stages(self)
+            tables, arrays = list(map(self._table, range(self._tables))), self._chain.arrays
+            plan = self._linked.plan(*per_channel(self._chain, self._sizes))
+            self._linked.add(plan, self._kept, *tables[:arrays], *self._numbers, *tables[arrays:])
+        Forward._add_stages(self)
+
+
 class Backward(Pass):
-    """The addresses of the gradients follow the others, beginning with that of x if it is wanted.
+    """It goes in *rounds* of some layers. First the shards go back through them, and leave each
+    one's output and the cotangent of its product. Then the threads share out the weights'
+    gradients."""
 
-    It goes in *rounds* of some layers. First the shards go back through them, and leave each one's
-    output and the cotangent of its product. Then the threads share out the weights' gradients.
-    """
-
-    def __init__(self, chain: Chain, sizes: Sizes, is_x_wanted: bool) -> None:
-        super().__init__(chain, sizes)
-        self._to_x = self._next_arguments(1)[0] if is_x_wanted else None
-        self._gradients = self._next_layers()
+    def __init__(self, chain: Chain, sizes: Sizes, operands: Operands) -> None:
+        super().__init__(chain, sizes, operands)
+        self._to_x, self._gradients = operands.to_x, operands.gradients
         self._round = max(1, _ENTRIES_OF_A_ROUND // (sizes.batch * sizes.width))
         self._left_at: dict[Hashable, Address] = {}
 
@@ -174,7 +178,7 @@ class Backward(Pass):
         passed_on = self._left("cotangent", 0, self._sizes.batch)
         for layer in layers:
             given = passed_on if layer + 1 < self._sizes.depth else self._y
-            if self._tables and (stage := self.chain.stages(is_training=True).backward):
+            if self._tables and (stage := self._chain.stages(is_training=True).backward):
                 for part in (part for part in self._parts if part.start in rows):
                     slope, y = (
                         self._at(n, part) for n in (self._slope(layer), self._output(layer))
@@ -202,13 +206,20 @@ class Backward(Pass):
         """A part's share of the gradients of a layer's arrays."""
         if len(self._parts) == 1:
             return self._gradients[layer][1:]
-        return [self._left((part, i), layer, 1) for i in range(self.chain.arrays)]
+        return [self._left((part, i), layer, 1) for i in range(self._chain.arrays)]
 
     def _left(self, name: Hashable, layer: int, rows: int) -> Address:
         """Scratch that lasts for a round, and one layer more."""
         if (key := (name, layer % (self._round + 1))) not in self._left_at:
             self._left_at[key] = self._linked.reserve(rows * self._row)
         return self._left_at[key]
+
+
+def per_channel(chain: Chain, sizes: Sizes) -> tuple[Program, *tuple[Layout, ...]]:
+    """The program that fills the other tables from those of the arrays, and its inputs."""
+    table = Layout(sizes.dtype, (sizes.depth * sizes.width,), (1,))
+    inputs = [table] * (1 + chain.arrays) + [NUMBER] * len(chain.numbers)
+    return chain.stages(sizes.is_training).per_channel, *inputs
 
 
 def _parts(sizes: Sizes) -> list[range]:
