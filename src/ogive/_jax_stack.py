@@ -2,6 +2,7 @@
 over the framework's own layers."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from math import sqrt
 from typing import Any, NamedTuple
 
@@ -35,27 +36,37 @@ class OpenedLinear(NamedTuple):
     dtype: DTypeLike | None
 
 
+@dataclass(frozen=True)
+class Dropout:
+    """The framework's own layer, at this rate."""
+
+    layer: Callable[[Array], Array]
+    rate: float
+
+    def masks(self, depth: int, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """The layer keeps the mean, which is 0 anyway, and would add variance."""
+        masks = self.layer(jnp.full((depth, *shape), sqrt(1 - self.rate), dtype))
+        return jax.lax.stop_gradient(masks)
+
+
 def run_stack(
     first: Any,
     rest: Any,
     x: Array,
-    dropout: Any,
-    rate: float,
+    dropout: Dropout | None,
     opened: Callable[[Any], Any],
     prepare: Callable[[Any], Any] = lambda linears: linears,
 ) -> Array:
     """Each layer has a `linear` and an `activation`, which are `opened` unless that gives None.
-    `rest` is None, or has its arrays stacked. `dropout` is the framework's own, at this rate, and
-    `prepare` may speed up the stacked linear layers."""
+    `rest` is None, or has its arrays stacked. `prepare` may speed up the stacked linear layers."""
     layers = None if rest is None else stacked(first.activation, rest.activation)
-    if rest is not None and dropout is None:
-        y = run_chain(x, *map(opened, (first.linear, rest.linear, layers)))
+    if rest is not None:
+        y = run_chain(x, dropout, *map(opened, (first.linear, rest.linear, layers)))
         if y is not None:
             return y
     h = first.linear(x)
     depth = 1 + (0 if rest is None else len(jax.tree.leaves(rest)[0]))
-    ones = (depth, *h.shape), sqrt(1 - rate), h.dtype  # the framework's dropout adds variance
-    masks = None if dropout is None else dropout(jnp.full(*ones))
+    masks = dropout.masks(depth, h.shape, h.dtype) if dropout else None
     if rest is None:
         return scanned.masked(first.activation(h), jax.tree.map(lambda m: m[0], masks))
     if (found := opened(layers)) and (parts := _as_program(found, h.shape)):
@@ -68,7 +79,11 @@ def stacked(first: Any, rest: Any) -> Any:
 
 
 def run_chain(
-    x: Any, first: OpenedLinear | None, rest: OpenedLinear | None, layers: OpenedActivation | None
+    x: Any,
+    dropout: Dropout | None,
+    first: OpenedLinear | None,
+    rest: OpenedLinear | None,
+    layers: OpenedActivation | None,
 ) -> Array | None:
     """None if the layers are unusual, or if x does not fit them."""
     if not (first and rest and layers and isinstance(x, Array | np.ndarray) and x.ndim):
@@ -86,7 +101,9 @@ def run_chain(
     if [each.shape for each in inputs] != shapes or any(n != inputs[0].dtype for n in dtypes):
         return None
     unit = unit_program(centre=first.centre)
-    return chain.run(Chain(unit, activation, numbers, first.outputs_first), *inputs)
+    masks = [dropout.masks(depth, (*x.shape[:-1], width), inputs[0].dtype)] if dropout else []
+    described = Chain(unit, activation, numbers, bool(masks), first.outputs_first)
+    return chain.run(described, *inputs, *masks)
 
 
 def _as_program(

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from ogive.frameworks.torch import chain
 from ogive.torch import MLP
 from tests.networks.test_compiled_steps import one_order
-from tests.networks.test_whole_steps import mlp, nodes, one_by_one, two_orders
+from tests.networks.test_whole_steps import mlp, nodes, one_by_one, seeded, two_orders
 
 
 @pytest.fixture
@@ -31,6 +31,16 @@ def test_an_mlps_layers_run_together(device, options):
     assert_close(one_order(model, x, model), one_order(one_by_one(model), x, model))
     with torch.inference_mode():
         assert_close(model(x[0, 0]), one_by_one(model)(x[0, 0]))
+
+
+@pytest.mark.slow
+def test_dropout(device):
+    model = mlp(dropout=0.25).to(device)
+    x = torch.randn(2, 3, 5, dtype=torch.float64, device=device, requires_grad=True)
+    assert len(nodes(model(x))) < 8
+    expected = one_order(seeded(one_by_one(model)), x, model)
+    for run in model, torch.compile(model, backend="aot_eager", fullgraph=True):
+        assert_close(one_order(seeded(run), x, model), expected)
 
 
 @pytest.mark.slow

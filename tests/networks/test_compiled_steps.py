@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from ogive.torch import Normalized, Residual, UnitConv2d
-from tests.networks.test_whole_steps import CHANGES, mlp, one_by_one, two_orders
+from tests.networks.test_whole_steps import CHANGES, mlp, one_by_one, seeded, two_orders
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +47,16 @@ def test_an_mlp_is_one_operator_each_way_at_any_batch_size():
         assert sum("ogive" in str(node.target) for node in graph.graph.nodes) == 1
     with torch.inference_mode():
         assert_close(run(x), one_by_one(model)(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "ogive", "inductor"])
+def test_dropout_at_any_rate_and_batch_size(backend):
+    model = mlp()
+    options = {"fallback_random": True} if backend == "inductor" else None  # eager mode's numbers
+    run = seeded(torch.compile(model, backend=backend, fullgraph=True, options=options))
+    for model.dropout, x in (0.25, samples(3)), (0.5, samples(20)), (0.125, samples(7).detach()):
+        assert_close(one_order(run, x, model), one_order(seeded(one_by_one(model)), x, model))
 
 
 @pytest.mark.parametrize("backend", ["ogive", pytest.param("eager", marks=pytest.mark.slow)])

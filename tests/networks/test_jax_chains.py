@@ -1,5 +1,8 @@
 """An MLP's native calls in JAX, against its layers one by one."""
 
+from functools import partial
+
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -34,11 +37,11 @@ def together(model, x):
     return model(x)
 
 
-def one_by_one(model, x):
-    x = model.first.activation(model.first.linear(x))
+def one_by_one(model, x, masks=(1,) * 99):
+    x = model.first.activation(model.first.linear(x)) * masks[0]
     for i in range(len(jax.tree.leaves(model.rest)[0])):
         layer = jax.tree.map(lambda a, i=i: a[i], model.rest)
-        x = layer.activation(layer.linear(x))
+        x = layer.activation(layer.linear(x)) * masks[1 + i]
     return model.head(x)
 
 
@@ -188,6 +191,36 @@ def test_on_a_mesh_of_one_device():
     assert_same(*(jax.jit(jax.grad(loss(run)))(model, x) for run in (mapped, one_by_one)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "transformed",
+    [
+        lambda run, m, x, keys: value_and_slopes(
+            lambda m, x: jax.vmap(run, (None, 0, 0))(m, x, keys)
+        )(m, x),
+        lambda run, m, x, keys: jax.vmap(run, (None, None, 0))(m, x[0], keys),
+        lambda run, m, x, keys: jax.vmap(run, (None, 0, None))(m, x, keys[0]),
+        lambda run, m, x, keys: jax.hessian(loss(lambda m, x: run(m, x, keys[0])), 1)(m, x[0]),
+        lambda run, m, x, keys: jax.vmap(
+            lambda x, key: jax.grad(loss(lambda m, x: run(m, x, key)))(m, x)
+        )(x, keys),
+    ],
+)
+def test_dropout_in_equinox(transformed):
+    model = oe.MLP(3, 2, 5, 3, f="silu", dropout=0.25, key=KEY)
+    arrays, others = eqx.partition(model, eqx.is_array)
+
+    def ours(arrays, x, key):
+        return eqx.combine(arrays, others)(x, key=key)
+
+    def theirs(arrays, x, key):
+        masks = jax.random.bernoulli(key, 0.75, (3, 5)).astype(x.dtype) / 0.75**0.5
+        return one_by_one(eqx.combine(arrays, others), x, masks)
+
+    values = moved(arrays), normal(40, 3), jax.random.split(KEY, 40)
+    assert_same(*(jax.jit(transformed, static_argnums=0)(run, *values) for run in (ours, theirs)))
+
+
 class Doubling(of.UnitLinear):
     def __call__(self, x):
         return 2 * super().__call__(x)
@@ -221,8 +254,10 @@ def test_a_changed_layer_is_called(change):
 
 
 @pytest.mark.slow
-def test_linens_submodules_can_be_watched_and_boxed():
-    model, x = ol.MLP(2, 5, 3, f="leaky_relu", alpha=0.1), normal(4, 3)
+@pytest.mark.parametrize("dropout", [0, 0.25])
+def test_linens_submodules_can_be_watched_and_boxed(dropout):
+    model = ol.MLP(2, 5, 3, f="leaky_relu", alpha=0.1, dropout=dropout, deterministic=False)
+    apply, x = partial(model.apply, rngs={"dropout": KEY}), normal(4, 3)
     variables, seen = moved(model.init(KEY, x)), []
 
     def interceptor(method, args, kwargs, context):
@@ -230,14 +265,14 @@ def test_linens_submodules_can_be_watched_and_boxed():
         return method(*args, **kwargs)
 
     with nn.intercept_methods(interceptor):
-        expected = jax.value_and_grad(loss(model.apply))(variables, x)
+        expected = jax.value_and_grad(loss(apply))(variables, x)
     assert {ol.UnitLinear, ol.Normalized} <= set(seen)
-    assert_same(jax.value_and_grad(loss(model.apply))(variables, x), expected)
-    y, state = model.apply(variables, x, capture_intermediates=True)
+    assert_same(jax.value_and_grad(loss(apply))(variables, x), expected)
+    y, state = apply(variables, x, capture_intermediates=True)
     assert state["intermediates"]["first"]["linear"]["__call__"][0].shape == (4, 5)
     first = variables["params"]["first"]["linear"]
     first["kernel"] = nn.Partitioned(first["kernel"], (None, None))
-    assert_same(model.apply(variables, x), y)
+    assert_same(apply(variables, x), y)
 
 
 def test_parameters_of_another_size_are_refused():

@@ -29,11 +29,17 @@ def one_by_one(model):
     def run(x):
         if model.hidden._forward_pre_hooks:
             return model.head(model.hidden(x))
-        for layer in model.hidden:
+        for i, layer in enumerate(model.hidden):
             x = plain_linear(layer, x) if type(layer) is UnitLinear else layer(x)
+            if i % 2 and model.dropout:
+                x = nn.functional.dropout(x, model.dropout) * (1 - model.dropout) ** 0.5
         return model.head(x)
 
     return run
+
+
+def seeded(run):
+    return lambda x: (torch.manual_seed(1), run(x))[1]
 
 
 def plain_linear(layer, x):
@@ -68,6 +74,26 @@ def test_layers_run_together_give_the_same_numbers(options):
     assert_close(two_orders(model, x, model), two_orders(one_by_one(model), x, model))
     with torch.inference_mode():
         assert_close(model(x[0, 0]), one_by_one(model)(x[0, 0]))
+
+
+@pytest.mark.parametrize("batch", [(), (2, 19), (300,)])
+def test_a_seed_drops_the_same_entries_either_way(batch):
+    model = mlp(dropout=0.25)
+    x = torch.randn(*batch, 5, dtype=torch.float64, requires_grad=True)
+    ours, theirs = seeded(model), seeded(one_by_one(model))
+    assert_close(two_orders(ours, x, model), two_orders(theirs, x, model))
+    with torch.no_grad():
+        assert_close(ours(x), theirs(x))
+    again = seeded(lambda x: checkpoint(model, x, use_reentrant=False))
+    assert_close(*(torch.autograd.grad(run(x).sin().sum(), x) for run in (again, theirs)))
+    model.bfloat16()
+    assert_close(ours(x.bfloat16()), theirs(x.bfloat16()), rtol=0.1, atol=0.1)
+
+
+@pytest.mark.kernels
+def test_an_mlp_with_dropout_is_one_node_too():
+    x = torch.randn(3, 5, dtype=torch.float64)
+    assert len(nodes(mlp(dropout=0.25)(x))) == len(nodes(mlp()(x))) < 5
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from ogive import _jax_layers as common
-from ogive._jax_stack import OpenedActivation, OpenedLinear, run_stack
+from ogive._jax_stack import Dropout, OpenedActivation, OpenedLinear, run_stack
 from ogive.equinox.layers import Normalized
 from ogive.formulas.rows import unit_weights
 from ogive.layers import recipe
@@ -180,8 +180,8 @@ class MLP(eqx.Module):
     def __call__(self, x: Array, *, key: Array | None = None) -> Array:
         dropout = None
         if self.dropout is not None and not self.dropout.inference:
-            dropout = partial(self.dropout, key=key)
-        return self.head(run_stack(self.first, self.rest, x, dropout, self.rate, _opened))
+            dropout = Dropout(partial(self.dropout, key=key), self.rate)
+        return self.head(run_stack(self.first, self.rest, x, dropout, _opened))
 
 
 def _opened(layer: Any) -> OpenedActivation | OpenedLinear | None:

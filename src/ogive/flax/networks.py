@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from ogive import _jax_layers as common
-from ogive._jax_stack import OpenedActivation, OpenedLinear, run_stack
+from ogive._jax_stack import Dropout, OpenedActivation, OpenedLinear, run_stack
 from ogive.flax import recomputing
 from ogive.flax.activations import Normalized
 from ogive.formulas.rows import unit_weights
@@ -189,9 +189,10 @@ class MLP(nnx.Module):
             self.dropout = nnx.Dropout(dropout, rngs=rngs)
 
     def __call__(self, x: Array) -> Array:
-        dropout = None if self.dropout is None or self.dropout.deterministic else self.dropout
-        rate = 0.0 if dropout is None else dropout.rate
-        return self.head(run_stack(self.first, self.rest, x, dropout, rate, _opened, _all_at_once))
+        dropout = None
+        if self.dropout is not None and not self.dropout.deterministic:
+            dropout = Dropout(self.dropout, self.dropout.rate)
+        return self.head(run_stack(self.first, self.rest, x, dropout, _opened, _all_at_once))
 
 
 def _opened(layer: Any) -> OpenedActivation | OpenedLinear | None:

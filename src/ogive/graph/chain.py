@@ -15,11 +15,15 @@ from ogive.memo import memoized
 
 
 class Chain(NamedTuple):
-    """Each layer is activation(x @ unit(weight).T, *arrays, *numbers), for arrays per channel."""
+    """Each layer is activation(x @ unit(weight).T, *arrays, *numbers), for arrays per channel.
+
+    For dropout, that is multiplied by a mask. All layers' masks are one array, and the last input.
+    """
 
     unit: Program
     activation: Program | None = None  # a lone layer may have none
     numbers: tuple[float, ...] = ()
+    has_masks: bool = False
     outputs_first: bool = True  # otherwise the weights are stored transposed, as in Flax
 
     @property
@@ -29,7 +33,7 @@ class Chain(NamedTuple):
     def stages(self, is_training: bool) -> Stages:
         assert self.activation
         wanted = (is_training,) * (1 + self.arrays) + (False,) * len(self.numbers)
-        return _stages(self.activation, wanted)
+        return _stages(self.activation, wanted, self.has_masks)
 
     def tables(self, is_training: bool) -> int:
         """How many values a channel has: its arrays', and those that follow from them."""
@@ -48,27 +52,32 @@ class Stages(NamedTuple):
     """An activation with its per-channel values apart, so that all layers get theirs at once."""
 
     per_channel: Program  # inputs → values. The first input gives only the dtype and the shape.
-    forward: Program  # (inputs, values) → y
-    backward: Program | None  # (inputs, values, cotangent) → the arrays' gradients, then y again
+    forward: Program  # (inputs, values, any mask) → y
+    backward: Program | None  # (the same, cotangent) → the arrays' gradients, then y again
 
 
 @memoized
-def _stages(activation: Program, wanted: tuple[bool, ...]) -> Stages:
+def _stages(activation: Program, wanted: tuple[bool, ...], has_mask: bool) -> Stages:
     """`wanted` says which inputs get gradients."""
     count, (y,) = activation.inputs, without_steering(activation.outputs)
     vjp = activation.vjp(wanted) if any(wanted) else None
     gradients = without_steering(vjp.outputs) if vjp else []
     values = precise_values([y, *gradients])
-    cotangent, inputs = var(count), count + len(values)
+    cotangent, inputs = var(count), count + len(values) + has_mask
     moved = {node: var(i) for i, node in enumerate(values, count)}
 
-    def on_values(roots: Sequence[Node]) -> list[Node]:
-        return spelled_out(rewrite(roots, replace={cotangent: var(inputs)}), moved)
+    def masked(node: Node) -> Node:
+        return node * var(inputs - 1) if has_mask else node
+
+    def on_values(gradients: Sequence[Node]) -> list[Node]:
+        roots = rewrite([*gradients, y], replace={cotangent: masked(var(inputs))})
+        *gradients, output = spelled_out(roots, moved)
+        return [*gradients, masked(output)]
 
     return Stages(
         program(count, values),
-        program(inputs, on_values([y])),
-        vjp and program(inputs + 1, on_values([*gradients, y]), (*vjp.shaped_as, FULL)),
+        program(inputs, on_values([])),
+        vjp and program(inputs + 1, on_values(gradients), (*vjp.shaped_as, FULL)),
     )
 
 

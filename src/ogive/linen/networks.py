@@ -1,6 +1,5 @@
 """The layers around a normalized activation, which keep its input standard normal."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
@@ -14,8 +13,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from ogive import _jax_layers as common
-from ogive._jax_stack import OpenedActivation, OpenedLinear, run_chain, stacked
+from ogive._jax_stack import Dropout, OpenedActivation, OpenedLinear, run_chain, stacked
 from ogive.frameworks.jax.private import may_intercept
+from ogive.frameworks.jax.scanned import masked
 from ogive.layers import recipe
 from ogive.layers.arguments import Function
 from ogive.linen.layers import Normalized, gathering_params
@@ -113,15 +113,12 @@ class _Layer(nn.Module):
     init_norm: float
     activation_options: Mapping[str, Any]
     dtypes: Mapping[str, Any]
-    dropout: float
 
     @nn.compact
-    def __call__(self, x: Array, _: None = None) -> tuple[Array, None]:
+    def __call__(self, x: Array, mask: Array | None = None) -> tuple[Array, None]:
         x = UnitLinear(self.width, init_norm=self.init_norm, name="linear", **self.dtypes)(x)
         x = Normalized(name="activation", **self.activation_options, **self.dtypes)(x)
-        if self.dropout:
-            x = nn.Dropout(self.dropout, deterministic=False)(x) * math.sqrt(1 - self.dropout)
-        return x, None
+        return masked(x, mask), None
 
 
 @gathering_params
@@ -147,28 +144,26 @@ class MLP(nn.Module):
     def __call__(self, x: Array, deterministic: bool | None = None) -> Array:
         sizes = x.shape[-1], self.out_features, self.width, self.depth
         stack = recipe.stack(*sizes, self.f, self.zeta, dict(self.params))
-        dropout = recipe.checked_dropout(self.dropout)
-        if dropout and nn.merge_param("deterministic", self.deterministic, deterministic):
-            dropout = 0.0
+        dropout, rate = None, recipe.checked_dropout(self.dropout)
+        if rate and not nn.merge_param("deterministic", self.deterministic, deterministic):
+            dropout = Dropout(nn.Dropout(rate, deterministic=False), rate)
         dtypes: dict[str, Any] = {"dtype": self.dtype, "param_dtype": self.param_dtype}
         options = {"f": self.f, **stack.activation}
-        y = None if dropout else self._together(x, options)
-        if y is None:
-            y, _ = _Layer(self.width, stack.first_norm, options, dtypes, dropout, name="first")(x)
+        if (y := self._together(x, dropout, options)) is None:
+            y, _ = _Layer(self.width, stack.first_norm, options, dtypes, name="first")(x)
+            masks = None
+            if dropout:
+                masks = dropout.masks(self.depth, y.shape, y.dtype)
+                y, masks = y * masks[0], masks[1:]
             if self.depth > 1:
-                scanned = nn.scan(
-                    _Layer,
-                    variable_axes={"params": 0},
-                    split_rngs={"params": True, "dropout": True},
-                    length=self.depth - 1,
-                )
-                rest = scanned(self.width, stack.other_norm, options, dtypes, dropout, name="rest")
-                y, _ = rest(y, None)
+                axes: Any = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
+                scanned = nn.scan(_Layer, length=self.depth - 1, **axes)
+                y, _ = scanned(self.width, stack.other_norm, options, dtypes, name="rest")(y, masks)
         zeros = nn.initializers.zeros_init()
         return nn.Dense(self.out_features, kernel_init=zeros, name="head", **dtypes)(y)
 
     @nn.nowrap
-    def _together(self, x: Array, options: dict[str, Any]) -> Array | None:
+    def _together(self, x: Array, dropout: Dropout | None, options: dict[str, Any]) -> Array | None:
         """The hidden layers as a chain, unless something could see their calls."""
         is_watched = self.is_mutable_collection("intermediates") or may_intercept(nn.module)
         if is_watched or self.is_initializing() or self.depth == 1:
@@ -190,4 +185,4 @@ class MLP(nn.Module):
             name: stacked(found["first", "activation", name], found["rest", "activation", name])
             for name, _ in spec.learned
         }
-        return run_chain(x, first, rest, OpenedActivation(spec, arrays, self.dtype))
+        return run_chain(x, dropout, first, rest, OpenedActivation(spec, arrays, self.dtype))

@@ -17,19 +17,23 @@ from ogive.frameworks.torch import chain, dynamo, layered, operator, private
 from ogive.graph.chain import Chain
 
 _library = torch.library.Library("ogive", "FRAGMENT")
-# The tensors are x and the parameters. For a backward pass, the cotangent and what was kept come
-# first. `kept` is the length of that. `unit` and `activation` are the keys of programs.
-_CHAIN = "str unit, str activation, float[] numbers, Tensor[] tensors"
+# The tensors are x, the parameters and any masks. For a backward pass, the cotangent and what was
+# kept come first. `kept` is the length of that. `unit` and `activation` are programs' keys.
+_CHAIN = "str unit, str activation, float[] numbers, bool has_masks, Tensor[] tensors"
 _TAGS = (torch.Tag.pt2_compliant_tag,)
 _library.define(f"chain({_CHAIN}, bool is_training, SymInt kept) -> Tensor[]", tags=_TAGS)
 _library.define(f"chain_backward({_CHAIN}, bool is_x_wanted) -> Tensor[]", tags=_TAGS)
 
 
 @torch.compiler.allow_in_graph
-def run(centre: bool, key: str, signature: Hashable, count: int, *values: Any) -> Tensor:
+def run(
+    centre: bool, has_masks: bool, key: str, signature: Hashable, count: int, *values: Any
+) -> Tensor:
     """The activation is a formula's program. `values` are its `count` numbers, then the tensors."""
     numbers, tensors = tuple(map(float, values[:count])), values[count:]
-    described = Chain(unit_program(centre=centre), dynamo.pinned(key, signature), numbers)
+    described = Chain(
+        unit_program(centre=centre), dynamo.pinned(key, signature), numbers, has_masks
+    )
     x, weight, *_ = tensors
     if chain.takes(x) and (y := chain.run(x, described, len(weight), tensors[1:])) is not None:
         return y
@@ -61,16 +65,20 @@ class _Node(torch.autograd.Function):
         )
         if chain.is_layered(kept.device):  # here, as an operator's results may not share memory
             gradients = layered.unstacked(gradients, is_x_wanted)
-        return *[None] * (3 - is_x_wanted), *gradients
+        return *[None] * (3 - is_x_wanted), *gradients, *[None] * ctx.described.has_masks
 
 
 def _as_arguments(described: Chain) -> tuple[Any, ...]:
     programs = described.unit, described.activation
-    return *(operator.pinned(each.key).key for each in programs if each), described.numbers
+    return (
+        *(operator.pinned(each.key).key for each in programs if each),
+        described.numbers,
+        described.has_masks,
+    )
 
 
-def _from_arguments(unit: str, activation: str, numbers: Sequence[float]) -> Chain:
-    return Chain(operator.pinned(unit), operator.pinned(activation), tuple(numbers))
+def _from_arguments(unit: str, activation: str, numbers: Sequence[float], has_masks: bool) -> Chain:
+    return Chain(operator.pinned(unit), operator.pinned(activation), tuple(numbers), has_masks)
 
 
 def _launch(keys: Sequence[Any], tensors: Sequence[Tensor], is_training: bool) -> chain.Launch:
@@ -106,9 +114,10 @@ def _fake_forward(*arguments: Any) -> list[Tensor]:
 
 def _fake_backward(*arguments: Any) -> list[Tensor]:
     *keys, (_, _, x, *parameters), is_x_wanted = arguments
-    shapes = [each.shape for each in parameters]
+    described = _from_arguments(*keys)
+    shapes = [each.shape for each in parameters[: len(parameters) - described.has_masks]]
     if chain.is_layered(x.device):
-        arrays = _from_arguments(*keys).arrays
+        arrays = described.arrays
         shapes = layered.shapes_of_stacks(shapes[0], len(shapes) // (1 + arrays), arrays)
     return [x.new_empty(shape) for shape in [x.shape] * is_x_wanted + shapes]
 

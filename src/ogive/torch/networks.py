@@ -1,6 +1,5 @@
 """Skip connections and whole networks that keep each activation's input standard normal."""
 
-import math
 from typing import Any
 
 import torch
@@ -106,13 +105,7 @@ class MLP(nn.Module):
         self.head = ZeroLinear(width, out_features, **where)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (self.dropout and self.training):
-            return self.head(stack.run_together(self.hidden, x))
-        for index, layer in enumerate(self.hidden):
-            x = layer(x)
-            if index % 2:  # torch's dropout keeps the mean, which is 0 anyway, and adds variance
-                x = nn.functional.dropout(x, self.dropout) * math.sqrt(1 - self.dropout)
-        return self.head(x)
+        return self.head(stack.run_together(self.hidden, x, self.dropout if self.training else 0))
 
     def extra_repr(self) -> str:
         return f"dropout={self.dropout:g}" if self.dropout else ""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 
@@ -15,23 +17,24 @@ from ogive.torch.activations import Normalized
 from ogive.torch.unit import UnitLinear
 
 
-def run_together(hidden: nn.Module, x: Tensor) -> Tensor:
-    """`hidden(x)`, for pairs of a `UnitLinear` and a `Normalized` one."""
+def run_together(hidden: nn.Module, x: Tensor, dropout: float) -> Tensor:
+    """`hidden(x)`, for pairs of a `UnitLinear` and a `Normalized` one, with dropout after each."""
     layers: list[Any] = list(hidden) if _takes(x) and type(hidden) is nn.Sequential else []
     if not layers or type(layers[0]) is not UnitLinear:
-        return hidden(x)
+        return _in_turn(hidden, x, dropout) if dropout else hidden(x)
     # Their dictionaries are several times as quick to read as their attributes.
     insides: list[Any] = list(map(vars, layers))
     width = layers[0].out_features
     if is_dynamo_compiling():  # it notices a replaced method only if that was read
         _ = [each.forward for each in (hidden, *layers)]
     if not private.are_bare([vars(hidden), *insides]):
-        return hidden(x)
+        return _in_turn(hidden, x, dropout) if dropout else hidden(x)
     if not chain.gains(x.shape, width, x.device):  # the first layer may be much the largest
-        x, layers, insides = _in_turn(layers[:2], x), layers[2:], insides[2:]
-    parameters = _parameters(layers, insides)
-    y = _run(x, layers[0].centre, layers[1].spec, width, parameters) if parameters else None
-    return _in_turn(layers, x) if y is None else y
+        x, layers, insides = _in_turn(layers[:2], x, dropout), layers[2:], insides[2:]
+    gains = chain.gains((*x.shape[:-1], width), width, x.device)
+    parameters = _parameters(layers, insides) if gains else []
+    y = _run(x, layers, width, parameters, dropout) if parameters else None
+    return _in_turn(layers, x, dropout) if y is None else y
 
 
 def _takes(x: Tensor) -> bool:
@@ -43,24 +46,35 @@ def _takes(x: Tensor) -> bool:
     return not dynamo.constant(is_exporting) and chain.is_usual(x)
 
 
-def _run(x: Tensor, centre: bool, spec: Any, width: int, parameters: list[Any]) -> Tensor | None:
-    family, signature, numbers = spec.in_family
+def _run(
+    x: Tensor, layers: list[Any], width: int, parameters: list[Any], dropout: float
+) -> Tensor | None:
+    (family, signature, numbers), centre = layers[1].spec.in_family, layers[0].centre
+    masks = []
+    if dropout:
+        depth = len(layers) // 2
+        if not (is_dynamo_compiling() or chain.can_launch(x.dtype, x.device, depth)):
+            return None
+        # A draw for each layer, so that a seed gives the same masks as it does layer by layer.
+        ones = x.new_full((*x.shape[:-1], width), math.sqrt(1 - dropout))
+        masks = [torch.stack([nn.functional.dropout(ones, dropout) for _ in range(depth)])]
     if not is_dynamo_compiling():
-        described = Chain(unit_program(centre=centre), family.program(signature), numbers)
-        return chain.run(x, described, width, parameters)
+        programs = unit_program(centre=centre), family.program(signature)
+        return chain.run(x, Chain(*programs, numbers, bool(masks)), width, parameters + masks)
     import ogive.frameworks.torch.dynamo as dynamo
     import ogive.torch.compiled_stack as compiled_stack
 
-    gains = all(chain.gains(n, width, x.device) for n in (x.shape, (*x.shape[:-1], width)))
-    if not (gains and all(type(each) in PLAIN for each in parameters)):
+    if not all(type(each) in PLAIN for each in parameters):
         return None
-    values = *dynamo.fixed(numbers), x, *parameters
-    return compiled_stack.run(centre, family.key, signature, len(numbers), *values)
+    values = *dynamo.fixed(numbers), x, *parameters, *masks
+    return compiled_stack.run(centre, bool(masks), family.key, signature, len(numbers), *values)
 
 
-def _in_turn(layers: list[Any], x: Tensor) -> Tensor:
-    for layer in layers:
+def _in_turn(layers: Any, x: Tensor, dropout: float) -> Tensor:
+    for index, layer in enumerate(layers):
         x = layer(x)
+        if dropout and index % 2:  # torch's keeps the mean, which is 0 anyway, and adds variance
+            x = nn.functional.dropout(x, dropout) * math.sqrt(1 - dropout)
     return x
 
 

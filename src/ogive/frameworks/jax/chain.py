@@ -31,8 +31,9 @@ _FEWEST_IN_TURN = 1 << 12  # entries that are kept. Smaller networks are quicker
 
 
 def run(chain: Chain, *inputs: Array) -> Array:
-    """The last layer's output. The inputs are x, the first layer's weights, the other layers', and
-    each kind of array, with a row for each layer. All have one dtype."""
+    """The last layer's output. The inputs are x, the first layer's weights, the other layers', each
+    kind of array with a row for each layer, and any masks, which get no gradient. All have one
+    dtype."""
     forward = _forward.bind if _gains(inputs) else _scanned_forward
     return forward(*inputs, chain=chain, is_training=False)[0]
 
@@ -99,18 +100,23 @@ def _transpose(cotangents: Any, kept: Array, *values: Any, chain: Chain, moving:
 
 
 def _batch_forward(inputs: Any, axes: Any, *, chain: Chain, is_training: bool) -> Any:
-    if any(axis is not None for axis in axes[1:]):
+    if _are_parameters_batched(chain, axes):
         return _for_ensemble(_forward, inputs, axes, chain=chain, is_training=is_training)
     # More samples for the same parameters are just a larger batch.
-    y = run(chain, jnp.moveaxis(inputs[0], axes[0], 0), *inputs[1:])
+    places = 0, *[None] * (2 + chain.arrays), *[1] * chain.has_masks
+    y = run(chain, *jax.vmap(lambda *each: each, tuple(axes), places)(*inputs))
     kept = jax.vmap(scanned.forward(chain, True), tuple(axes))(*inputs)[1:] if is_training else []
     return [y, *kept], [0] * (1 + is_training)
 
 
 def _batch_backward(values: Any, axes: Any, **options: Any) -> Any:
-    if any(axis is not None for axis in axes[1:-2]):
+    if _are_parameters_batched(options["chain"], axes):
         return _for_ensemble(_backward, values, axes, **options)
     return vmapped(_scanned_backward, values, axes, **options)
+
+
+def _are_parameters_batched(chain: Chain, axes: Any) -> bool:
+    return any(axis is not None for axis in axes[1 : 3 + chain.arrays])
 
 
 def _for_ensemble(primitive: Primitive, values: Any, axes: Any, **options: Any) -> Any:
@@ -132,13 +138,13 @@ def _lower_on_cpu(primitive: Primitive, ctx: Any, *operands: Any, **options: Any
 
     chain, inputs, is_training = options["chain"], ctx.avals_in, options.get("is_training", True)
     if is_backward := primitive is _backward:
-        results, wanted = inputs[:-2], options["moving"]
+        results, wanted = inputs[: 3 + chain.arrays], options["moving"]
     else:
         results, wanted = _y_and_kept(chain, inputs, is_training), (True, is_training)
     (*batch, fan_in), (depth, width) = inputs[0].shape, inputs[3].shape
     sizes = inputs[0].dtype.name, prod(batch), fan_in, width, depth, is_training, thread_limit()
     which = passes.Sizes(*sizes), is_backward, wanted[0]
-    key = chain.unit.key, chain.activation.key, len(chain.numbers), chain.outputs_first, *which
+    key = chain.unit.key, chain.activation.key, len(chain.numbers), *chain[3:], *which
     target = kernels.target(key, partial(stacked.runnable, chain, *which))
     numbers = np.array([*chain.numbers, 0.0]).view(np.uint32)  # JAX may have no 64-bit types
     types = [jax.core.ShapedArray(numbers.shape, numbers.dtype), *inputs]

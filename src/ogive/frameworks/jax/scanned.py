@@ -71,14 +71,15 @@ def _with_tangents(parts: Apart, numbers: Any, like: Any, primals: Any, tangents
 
 @recent  # in a program's memo, JAX's own caches would keep it alive
 def forward(chain: Chain, is_training: bool) -> Callable[..., list[Array]]:
-    """x, the first weights, the others and each kind of array → y, and in training what is kept."""
+    """For the inputs of `chain.run`, y and in training what is kept."""
 
     def layers(x: Array, first: Array, others: Array, *arrays: Array) -> list[Array]:
         assert chain.activation
+        arrays, masks = arrays[: chain.arrays], arrays[-1] if chain.has_masks else None
         rows = (each if chain.outputs_first else each.mT for each in (first, others))
         first, others = (compiled(chain.unit)(each)[0].mT for each in rows)
         activations = with_moments(chain.activation, arrays, chain.numbers, x.dtype)
-        y, products = scan(x @ first, activations, Partial(lambda w, h: h @ w, others), None)
+        y, products = scan(x @ first, activations, Partial(lambda w, h: h @ w, others), masks)
         if not is_training:
             return [y]
         values = compiled(chain.stages(is_training).per_channel)(arrays[0], *arrays, *chain.numbers)

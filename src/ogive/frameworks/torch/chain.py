@@ -61,10 +61,10 @@ def fits(chain: Chain, tensors: Sequence[Tensor]) -> bool:
     (x, weight, *_), depth = tensors, (len(tensors) - 1) // (1 + chain.arrays)
     shapes = _shapes_of_inputs(chain, x.shape, weight.shape[0], depth)
     are_alike = list(map(_traits, tensors)) == [(x.dtype, each, x.device) for each in shapes]
-    return are_alike and _can_launch(x.dtype, x.device, depth)
+    return are_alike and can_launch(x.dtype, x.device, depth)
 
 
-def _can_launch(dtype: torch.dtype, device: torch.device, depth: int) -> bool:
+def can_launch(dtype: torch.dtype, device: torch.device, depth: int) -> bool:
     return (
         dtype in _DTYPES and (depth > 1 or not is_layered(device)) and kernels.has_kernels(device)
     )
@@ -72,12 +72,14 @@ def _can_launch(dtype: torch.dtype, device: torch.device, depth: int) -> bool:
 
 def _shapes_of_inputs(chain: Chain, x: Shape, width: int, depth: int) -> list[Shape]:
     arrays = [(width,)] * chain.arrays
-    return [tuple(x), (width, x[-1]), *arrays] + [(width, width), *arrays] * (depth - 1)
+    layers = [(width, x[-1]), *arrays] + [(width, width), *arrays] * (depth - 1)
+    return [tuple(x), *layers, *[(depth, *x[:-1], width)] * chain.has_masks]
 
 
 def run(x: Tensor, chain: Chain, width: int, parameters: Sequence[Any]) -> Tensor | None:
     """The last layer's output, for an x that it `takes`; or None if there is no gain, or if a
-    parameter is unusual. `parameters` has each layer's weights, and then its arrays."""
+    parameter is unusual. `parameters` has each layer's weights and then its arrays, and
+    ends with any masks."""
     is_training = torch.is_grad_enabled() and (
         x.requires_grad or any(type(each) in PLAIN and each.requires_grad for each in parameters)
     )
@@ -150,7 +152,7 @@ class Native:
         self._call = ChainCall(chain, Sizes(dtype, prod(batch), fan_in, *sizes))
         self._new_results, self._new_gradients = (
             [kernels.allocator(dense(dtype, n, range(len(n))), kernels.CPU) for n in shapes]
-            for shapes in (results, inputs)
+            for shapes in (results, inputs[: len(inputs) - chain.has_masks])
         )
 
     def forward(self, inputs: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
@@ -182,7 +184,7 @@ def _launch(chain: Chain, dtype: torch.dtype, device: torch.device, *sizes: Any)
     shape, width, count, *options = sizes
     depth = count // (1 + chain.arrays)
     shapes = [shape] if depth == 1 else [shape, (*shape[:-1], width)]
-    if all(gains(each, width, device) for each in shapes) and _can_launch(dtype, device, depth):
+    if all(gains(each, width, device) for each in shapes) and can_launch(dtype, device, depth):
         return Launch(chain, dtype, device, shape, width, depth, *options)
     return None
 
@@ -206,7 +208,7 @@ class _Node(torch.autograd.Function):
                 gradients = launch.backward(tensors, addresses, is_x_wanted)
                 if launch.is_layered:
                     gradients = layered.unstacked(gradients, is_x_wanted)
-                return *[None] * (3 - is_x_wanted), *gradients
+                return *[None] * (3 - is_x_wanted), *gradients, *[None] * launch.chain.has_masks
         inputs = saved if launch.chain.activation is None else saved[1:]
         return None, None, *recorded_backward(launch.chain, cotangent, *inputs)
 
@@ -218,21 +220,23 @@ private.shorten_backward(_Node, _Node.backward)
 def recorded(chain: Chain, x: Tensor, *parameters: Tensor) -> tuple[Tensor, list[Any]]:
     """The same output from operations that torch can see, and the inputs of each layer's parts."""
     each, activation, layers = 1 + chain.arrays, chain.activation, []
-    for start in range(0, len(parameters), each):
-        weight, *arrays = parameters[start : start + each]
+    for i in range(len(parameters) // each):
+        weight, *arrays = parameters[i * each : (i + 1) * each]
         (unit,) = _value(chain.unit, weight)
         product = x @ unit.T
         layers.append((x, weight, unit, [product, *arrays, *chain.numbers]))
         x = _value(activation, *layers[-1][-1])[0] if activation else product
+        x = x * parameters[-1][i] if chain.has_masks else x
     return x, layers
 
 
-def recorded_backward(chain: Chain, cotangent: Tensor, *inputs: Tensor) -> list[Tensor]:
+def recorded_backward(chain: Chain, cotangent: Tensor, *inputs: Tensor) -> list[Tensor | None]:
     """The same for the gradients, beginning with the forward pass."""
     each, activation = 1 + chain.arrays, chain.activation
-    gradients: list[Tensor] = []
-    for x, weight, unit, own in reversed(recorded(chain, *inputs)[1]):
+    gradients: list[Tensor | None] = [None] * chain.has_masks
+    for i, (x, weight, unit, own) in reversed([*enumerate(recorded(chain, *inputs)[1])]):
         sums: Sequence[Tensor] = ()
+        cotangent = cotangent * inputs[-1][i] if chain.has_masks else cotangent
         if activation:
             wanted = (True,) * each + (False,) * len(chain.numbers)
             cotangent, *sums = autograd.run_recorded(activation, wanted, (True,), [*own, cotangent])

@@ -30,7 +30,7 @@ class Layered:
             self._to_product = program(backward.inputs, backward.outputs[:1])
 
     def forward(self, inputs: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
-        (x, *parameters), arrays = inputs, self._chain.arrays
+        (x, parameters, masks), arrays = self._split(inputs), self._chain.arrays
         kept = x.new_empty(self._kept)
         tables, products = self._parts(kept)
         by_kind = [each for k in range(arrays) for each in parameters[1 + k :: 1 + arrays]]
@@ -39,7 +39,7 @@ class Layered:
         torch.stack(values, out=tables[arrays:])
 
         first, others = (_run(self._chain.unit, each)[0] for each in self._weights(parameters))
-        activation = _by_layer(self._stages.forward, self._operands(tables, products))
+        activation = _by_layer(self._stages.forward, self._operands(tables, products, masks))
         y = x.view(self._batch, -1)
         for i, (unit, product) in enumerate(zip((first.T, *others.mT), products, strict=True)):
             torch.mm(y, unit, out=product)
@@ -50,12 +50,12 @@ class Layered:
         self, tensors: Sequence[Tensor], addresses: list[int], is_x_wanted: bool
     ) -> list[Tensor]:
         """The gradients in stacks, for `unstacked`."""
-        cotangent, kept, x, *parameters = tensors
+        (cotangent, kept), (x, parameters, masks) = tensors[:2], self._split(tensors[2:])
         (tables, products), weights = self._parts(kept), self._weights(parameters)
         first, others = (_run(self._chain.unit, each)[0] for each in weights)
         cotangents = torch.empty_like(products)
         cotangents[-1] = cotangent.view(self._batch, -1)
-        operands = *self._operands(tables, products), cotangents
+        operands = *self._operands(tables, products, masks), cotangents
         to_product = _by_layer(self._to_product, operands)
         for i, (unit, before) in reversed([*enumerate(zip(others, cotangents, strict=False), 1)]):
             torch.mm(to_product(i), unit, out=before)
@@ -68,6 +68,11 @@ class Layered:
         to_x = [(to_products[0] @ first).view(x.shape)] if is_x_wanted else []
         return [*to_x, *to_weights, *to_arrays]
 
+    def _split(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor], list[Tensor]]:
+        end = len(inputs) - self._chain.has_masks
+        masks = [each.view(self._depth, self._batch, -1) for each in inputs[end:]]
+        return inputs[0], inputs[1:end], masks
+
     def _parts(self, kept: Tensor) -> tuple[Tensor, Tensor]:
         """The tables and each activation's input. In inference the layers share a place for it."""
         size = self._tables * self._depth * self._width
@@ -78,9 +83,9 @@ class Layered:
         first, *others = parameters[:: 1 + self._chain.arrays]
         return first, torch.stack(others)
 
-    def _operands(self, tables: Tensor, products: Tensor) -> tuple[Any, ...]:
+    def _operands(self, tables: Tensor, products: Tensor, masks: list[Tensor]) -> tuple[Any, ...]:
         arrays = self._chain.arrays
-        return products, *tables[:arrays], *self._chain.numbers, *tables[arrays:]
+        return products, *tables[:arrays], *self._chain.numbers, *tables[arrays:], *masks
 
 
 def shapes_of_stacks(first: Shape, depth: int, arrays: int) -> list[Shape]:

@@ -20,7 +20,8 @@ Run = Callable[[Sequence[int], bytes], None]  # on addresses and a team
 
 class ChainCall:
     """The addresses are those of y or its cotangent, of what is kept if there is an activation, of
-    x, and of the parameters. A backward pass also takes those of the gradients that are wanted."""
+    x, of the parameters, and of any masks. A backward pass also takes those of the gradients that
+    are wanted."""
 
     def __init__(self, chain: Chain, sizes: passes.Sizes) -> None:
         self._chain, self._sizes = chain, sizes
@@ -67,6 +68,7 @@ class ChainCall:
             kept=next(pointers) if chain.activation else y,
             x=next(pointers),
             parameters=layers(),
+            masks=next(pointers) if chain.has_masks else None,
             to_x=next(pointers) if is_x_wanted else None,
             gradients=layers() if kind is passes.Backward else (),
         )

@@ -40,6 +40,7 @@ class Operands(NamedTuple):
     kept: Address
     x: Address
     parameters: Sequence[Sequence[Address]]  # for each layer, the weights and then the arrays
+    masks: Address | None
     to_x: Address | None = None  # if that gradient is wanted
     gradients: Sequence[Sequence[Address]] = ()
 
@@ -47,7 +48,7 @@ class Operands(NamedTuple):
 class Pass(abc.ABC):
     def __init__(self, chain: Chain, sizes: Sizes, operands: Operands) -> None:
         self._chain, self._sizes, self._linked = chain, sizes, Linked()
-        self._numbers, self._y, self._kept, self._x, self._parameters = operands[:5]
+        self._numbers, self._y, self._kept, self._x, self._parameters, self._masks = operands[:6]
         self._row = sizes.width * ITEM_SIZES[sizes.dtype]  # in bytes
         self._parts = _parts(sizes)
         shares = cut(len(self._parts), min(sizes.threads, len(self._parts)))
@@ -81,11 +82,13 @@ class Pass(abc.ABC):
     ) -> None:
         whole, row = self._dense(len(rows), self._sizes.width), self._dense(self._sizes.width)
         tables = [(row, self._table(i, layer)) for i in range(self._tables)]
+        masks = [self._masks.after(layer * self._sizes.batch * self._row)] if self._masks else []
         inputs = [
             (whole, self._at(self._input_of_activation(layer), rows)),
             *tables[: self._chain.arrays],
             *[(NUMBER, number) for number in self._numbers],
             *tables[self._chain.arrays :],
+            *[(whole, self._at(mask, rows)) for mask in masks],
             *[(whole, cotangent) for cotangent in cotangents],
         ]
         layouts, addresses = zip(*inputs, strict=True)

@@ -1,8 +1,8 @@
 """A chain's passes for XLA, whose buffers each hold a parameter of many layers.
 
-The *inputs* are x, the first layer's weights, the other layers', and each kind of array. A pass's
-buffers are the chain's numbers, the inputs, y or its cotangent, and what is kept. Those of a
-backward pass end with a gradient for each input.
+The *inputs* are x, the first layer's weights, the other layers', each kind of array, and any masks.
+A pass's buffers are the chain's numbers, the inputs, y or its cotangent, and what is kept. Those of
+a backward pass end with a gradient for each input but the masks.
 """
 
 from __future__ import annotations
@@ -18,21 +18,23 @@ from ogive.targets.planner import Place
 
 
 def runnable(chain: Chain, sizes: passes.Sizes, is_backward: bool, is_x_wanted: bool) -> Runnable:
-    count = 3 + chain.arrays
-    numbers, *buffers = (Address(Place.POINTER, i) for i in range(3 + 2 * count))
-    (x, *parameters), (y, kept, to_x, *gradients) = buffers[:count], buffers[count:]
+    slopes = 3 + chain.arrays
+    count = slopes + chain.has_masks
+    numbers, *buffers = (Address(Place.POINTER, i) for i in range(3 + count + slopes))
+    (x, *parameters), (y, kept, to_x, *gradients) = buffers[:slopes], buffers[count:]
     operands = passes.Operands(
         [numbers.after(8 * i) for i in range(len(chain.numbers))],
         y,
         kept,
         x,
         _by_layer(parameters, sizes),
+        buffers[slopes] if chain.has_masks else None,
         to_x if is_x_wanted else None,
         _by_layer(gradients, sizes),
     )
     kind = passes.Backward if is_backward else passes.WholeForward
     linked = kind(chain, sizes, operands).linked()
-    cost, counts = linked.cost, (3 + count, count) if is_backward else (1 + count, 2)
+    cost, counts = linked.cost, (3 + count, slopes) if is_backward else (1 + count, 2)
     return Runnable(linked.code(*counts), cost, linked)
 
 
