@@ -67,7 +67,7 @@ def _run(
     if not all(type(each) in PLAIN for each in parameters):
         return None
     values = *dynamo.fixed(numbers), x, *parameters, *masks
-    return compiled_stack.run(centre, bool(masks), family.key, signature, len(numbers), *values)
+    return compiled_stack.run(centre, len(masks) > 0, family.key, signature, len(numbers), *values)
 
 
 def _in_turn(layers: Any, x: Tensor, dropout: float) -> Tensor:
