@@ -25,6 +25,7 @@ lint: .venv/has-dev
 
 bench: .venv/has-dev
 	$(BIN)/python -m benchmarks.steps --compiled
+	$(BIN)/python -m benchmarks.flax_steps
 	$(BIN)/python -m benchmarks.speed
 
 gallery: .venv/has-dev

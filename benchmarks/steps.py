@@ -31,8 +31,11 @@ def plain_linear(inputs, outputs):
     return nn.Linear(inputs, outputs, bias=False)
 
 
-def batch_norm_mlp(activation, width, depth):
-    return stack(plain_linear, lambda n: [nn.BatchNorm1d(n), activation()], width, depth)
+def batch_norm_mlp(activation, width, depth, dropout=0.0):
+    def between(n):
+        return [nn.BatchNorm1d(n), activation()] + [nn.Dropout(dropout)] * bool(dropout)
+
+    return stack(plain_linear, between, width, depth)
 
 
 def cnn(conv, activation, width=32, depth=6):
@@ -42,8 +45,9 @@ def cnn(conv, activation, width=32, depth=6):
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, CLASSES))
 
 
-def mlps(width, depth):
-    return MLP(INPUTS, CLASSES, width, depth), batch_norm_mlp(nn.SiLU, width, depth), (INPUTS,)
+def mlps(width, depth, dropout=0.0):
+    ours = MLP(INPUTS, CLASSES, width, depth, dropout=dropout)
+    return ours, batch_norm_mlp(nn.SiLU, width, depth, dropout), (INPUTS,)
 
 
 def by_hand(linear, width, depth):
@@ -69,6 +73,7 @@ def channels_last(build):
 SIZES = [(*each, batch) for each in [(12, 32), (64, 64), (24, 96)] for batch in (2, 32, 128)]
 NARROW = [(f"`MLP`, {d} × {w}", partial(mlps, w, d), batch) for d, w, batch in SIZES]
 OTHERS = [
+    ("`MLP`, 24 × 96, with dropout", partial(mlps, 96, 24, 0.1), 32),
     ("`MLP`, 16 × 256", partial(mlps, 256, 16), 64),
     ("`MLP`, 16 × 256", partial(mlps, 256, 16), 2048),
     ("`MLP`, 4 × 1024", partial(mlps, 1024, 4), 2),
@@ -157,61 +162,6 @@ def measure(build, batch, options):
     return timing.interleave(calls, clock, options.seconds), [bytes_kept(m, x) for m in models]
 
 
-def measure_flax(width, depth, batch, seconds):
-    """Our seconds for a step under jit, and the rival's."""
-    import jax
-    import optax
-    from flax import nnx
-
-    import ogive.flax
-
-    rngs, layers = nnx.Rngs(0), []
-    for inputs in [INPUTS] + [width] * (depth - 1):
-        linear = nnx.Linear(inputs, width, use_bias=False, rngs=rngs)
-        layers += [linear, nnx.BatchNorm(width, rngs=rngs), jax.nn.silu]
-    theirs = nnx.Sequential(*layers, nnx.Linear(width, CLASSES, rngs=rngs))
-    x = jax.random.normal(rngs(), (batch, INPUTS))
-    labels, adam = jax.random.randint(rngs(), (batch,), 0, CLASSES), optax.adam(1e-5)
-
-    def stepper(model):
-        graph, params, rest = nnx.split(model, nnx.Param, ...)
-
-        def loss(params, rest, x):
-            model = nnx.merge(graph, params, rest, copy=True)
-            losses = optax.softmax_cross_entropy_with_integer_labels(model(x), labels)
-            return losses.mean(), nnx.split(model, nnx.Param, ...)[2]
-
-        state, tree = jax.tree.flatten((params, rest, adam.init(params)))
-
-        @partial(jax.jit, donate_argnums=0)
-        def update(state, x):
-            params, rest, moments = tree.unflatten(state)
-            slopes, rest = jax.grad(loss, has_aux=True)(params, rest, x)
-            changes, moments = adam.update(slopes, moments)
-            return jax.tree.leaves((optax.apply_updates(params, changes), rest, moments))
-
-        def call():
-            state[:] = update(state, x)
-            state[0].block_until_ready()
-
-        call()
-        return call
-
-    calls = enumerate(
-        map(stepper, (ogive.flax.MLP(INPUTS, CLASSES, width, depth, rngs=rngs), theirs))
-    )
-    return timing.interleave(dict(calls), timing.wall_clock, seconds).values()
-
-
-def report_flax(seconds):
-    gains = []
-    for depth, width, batch in SIZES:
-        own, rival = measure_flax(width, depth, batch, seconds)
-        gains.append(rival / own)
-        print(f"Flax, {depth} × {width}, batch {batch}: {1000 * own:.2f} ms, {gains[-1]:.2f}")
-    print(f"\nIn Flax, as a geometric mean: {geometric_mean(gains):.2f}")
-
-
 def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -252,8 +202,6 @@ def main():
     if narrow:
         means = ", ".join(f"{geometric_mean(each):.2f}" for each in zip(*narrow, strict=True))
         print(f"\nThe MLPs up to 96 wide, as geometric means: {means}\n")
-    if options.only in "Flax" and not on_gpu:
-        report_flax(options.seconds)
 
 
 if __name__ == "__main__":

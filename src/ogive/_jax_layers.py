@@ -12,13 +12,15 @@ from jax.nn.initializers import Initializer, orthogonal, variance_scaling
 from jax.typing import ArrayLike, DTypeLike
 
 import ogive
-from ogive.formulas.rows import unit_weights
+from ogive.formulas.rows import inverse_norm, unit_weights
 from ogive.layers import recipe
 from ogive.layers.arguments import Function, Start, Traced
 from ogive.layers.prior import scale_penalty
 from ogive.layers.spec import Spec
 
 Mode = Literal["fan_in", "fan_out", "fan_avg"]
+
+_FEWEST_WEIGHTS = 1 << 14  # fewer take no time to normalize
 
 
 def mark_traced(value: Any) -> Any:
@@ -107,8 +109,19 @@ class OnUnitKernel:
 
     def __call__(self, inputs: Array, kernel: Array, *args: Any, **kwargs: Any) -> Array:
         recipe.checked_centre(self.centre, prod(kernel.shape[:-1]))
+        if self._has_few_samples(inputs, kernel):  # so the output is the smaller array to divide
+            y = self.product(inputs, kernel, *args, **kwargs)
+            factors = inverse_norm((kernel * kernel).sum(0)).astype(y.dtype)
+            return y * jax.lax.expand_dims(factors, range(y.ndim - 1))
         kernel = unit_weights(kernel, outputs_first=False, centre=self.centre)
         return self.product(inputs, kernel, *args, **kwargs)
+
+    def _has_few_samples(self, inputs: Array, kernel: Array) -> bool:
+        if self.product is not jax.lax.dot_general or self.centre or kernel.dtype.itemsize < 4:
+            return False  # half precision could overflow
+        # A lone sample may be one of many under vmap.
+        is_known = inputs.ndim > 1 and type(inputs.size) is type(kernel.size) is int
+        return is_known and max(4 * inputs.size, _FEWEST_WEIGHTS) <= kernel.size
 
 
 def orthogonal_groups(init_norm: float, groups: int = 1) -> Callable[..., Array]:

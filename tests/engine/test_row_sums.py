@@ -93,3 +93,35 @@ def test_weights_of_lower_rank_on_each_library(lib, axis):
     expected = torch.autograd.grad((y * y).sum() + (total * total).sum(), tensors)
     for result, reference in zip(got, expected, strict=True):
         np.testing.assert_allclose(result, reference, rtol=1e-10, atol=1e-12)
+
+
+def guarded_norm(x):
+    square = og.math.sum(x * x)
+    return og.math.where(square == 0, 0, x / square**0.5)
+
+
+def guarded_logarithm(x):
+    return og.math.where(og.math.sum(x) > 0, x * og.math.log(og.math.sum(x)), x)
+
+
+def guarded_terms(x):
+    return og.math.where(og.math.amax(-x) < 0, x * og.math.sum(og.math.log(x)), x)
+
+
+def guarded_exponentials(x):
+    return og.math.where(og.math.amax(x) < -200, x / og.math.sum(og.math.exp(x + 200)), 2 * x)
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.every_path
+@pytest.mark.needs("autodiff")
+@pytest.mark.parametrize(
+    ("function", "slope"),
+    [(guarded_norm, 0), (guarded_logarithm, 1), (guarded_terms, 1), (guarded_exponentials, 2)],
+)
+def test_a_statistic_in_a_branch_that_is_not_taken_adds_no_nan(lib, function, slope):
+    f = og.activation(function)
+    first = lib.grad(lambda x: f(x) ** 2 + f(x))
+    for length in 3, 21:
+        got = lib.run(lambda x: (first(x), lib.grad(first)(x)), np.zeros((2, length), np.float32))
+        assert [np.unique(each).tolist() for each in got] == [[slope], [2 * slope**2]]

@@ -35,6 +35,25 @@ def test_unit_conv_is_a_convolution_with_unit_filters(rank, centre):
     np.testing.assert_allclose(ours(x), plain(x), atol=1e-5)
 
 
+@pytest.mark.parametrize("shape", [(3, 160), (2, 2, 160), (160,), (50, 160)])
+def test_a_wide_unit_layer_on_few_samples_and_on_many(shape):
+    random = np.random.default_rng(0)
+    kernel, x = (random.normal(size=n).astype(np.float32) for n in ((160, 130), shape))
+    kernel[:, 0] = 0
+    layer = of.UnitLinear(160, 130, kernel_init=lambda *_: jnp.asarray(kernel), rngs=nnx.Rngs(0))
+    loss = lambda layer, x: jnp.sin(layer(x)).sum()  # noqa: E731
+    y, (to_layer, to_x) = jax.jit(lambda *both: (layer(x), jax.grad(loss, (0, 1))(*both)))(layer, x)
+
+    weight, x = (as_tensor(each).double().requires_grad_() for each in (kernel[:, 1:], x))
+    expected = x @ (weight / weight.norm(dim=0))
+    expected.sin().sum().backward()
+    assert not y[..., 0].any()
+    assert not to_layer.kernel[:, 0].any()
+    got = y[..., 1:], to_layer.kernel[:, 1:], to_x
+    for ours, theirs in zip(got, (expected.detach(), weight.grad, x.grad), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5)
+
+
 @pytest.mark.slow
 def test_mlp_agrees_with_torchs_in_value_and_gradient():
     ours, theirs = of.MLP(6, 2, 8, 3, rngs=nnx.Rngs(0)), ot.MLP(6, 2, 8, 3)

@@ -37,7 +37,7 @@ def _scores(x: Node, where: Node, unshifted: float = 0) -> _Scores:
 
 
 def _unless_zero(divisor: Node) -> Node:
-    """1 for a row with nothing left. Its NaN would reach the gradient from an unused branch."""
+    """1 for a row with nothing left."""
     return select(divisor == 0, 1, divisor)
 
 

@@ -34,4 +34,5 @@ def without_keeping(y: Array, layer: Callable[[Array], Array]) -> Array:
     if id(y) not in _recipes:
         return layer(y)
     compute, arguments = _recipes[id(y)]
-    return jax.checkpoint(lambda *given: layer(compute(*given)))(*arguments)
+    no_products = jax.checkpoint_policies.dots_saveable  # in case the layer scales its product
+    return jax.checkpoint(lambda *given: layer(compute(*given)), policy=no_products)(*arguments)

@@ -13,9 +13,13 @@ from ogive.graph.program import Program, Shape
 
 
 @activation
+def inverse_norm(square: Real) -> Real:
+    return select(square == 0, 0, 1 / square**0.5)
+
+
+@activation
 def _unit_norm(w: Real) -> Real:
-    square = ops.row_sum(w * w)
-    return w * select(square == 0, 0, 1 / square**0.5)
+    return w * inverse_norm(ops.row_sum(w * w))
 
 
 @activation

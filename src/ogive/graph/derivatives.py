@@ -93,6 +93,21 @@ def _sweep_backward(root: Node, variables: Sequence[Node], held: Collection[Node
     return [ops.passing_nan(guard, _or_zero(total(terms[wrt]))) for wrt in variables]
 
 
+def _is_bounded(slope: Node) -> bool:
+    """Whether it chooses among constants and exponentials of −|t|, as softmax's slopes do."""
+
+    def is_small(node: Node) -> bool:
+        if node.op != "exp":
+            return node.op == "select" or (node.op == "const" and abs(node.payload) <= 1)
+        (power,) = node.args
+        if power.op == "add" and power.args[1].op == "derivative_only":
+            power = power.args[0]
+        return power.op == "neg" and power.args[0].is_never_negative
+
+    choices = ordered([slope], children=lambda node: node.args[1:] if node.op == "select" else ())
+    return all(map(is_small, choices))
+
+
 def _weighted(slope: Node | None, weight: Node) -> Node | None:
     """slope · weight, which is 0 where the weight is, and in a branch where the slope is."""
     if slope is not None and any(node.op == "passing_nan" for node in _ways_to_zero(slope)):
@@ -135,30 +150,39 @@ def pull_back(pairs: Sequence[tuple[Node, Node]], inputs: Sequence[Node]) -> lis
     """The cotangents of `inputs`, from (output, cotangent) pairs.
 
     Reverse mode goes only through what a whole row shares. Within an element it is partial
-    derivatives times a cotangent, so a branch that is not taken never adds a NaN.
+    derivatives times a cotangent. A branch that is not taken never adds a NaN, as a shared value's
+    cotangent of 0 stays 0 whatever the slope.
     """
-    pairs = list(pairs)
     nodes = ordered(root for root, _ in pairs)
     varying = varying_nodes(nodes, {"var", "position"})
     users = [arg for n in nodes if n in varying or n.op == "row_sum" for arg in n.args]
     users += [root for root, _ in pairs]
     shared = {n for n in users if n not in varying and n.free and n.op not in CONDITIONS}
     row_pairs: list[tuple[Node, Node]] = []
+    bodies: list[tuple[Node, Node]] = []  # of the sums, with the sums' cotangents
 
-    def pull(wrt: Node, sources: Sequence[tuple[Node, Node]], held: Iterable[Node]) -> Node | None:
-        return total(times(derivative(root, wrt, held), cotangent) for root, cotangent in sources)
+    def pull(wrt: Node) -> Node | None:
+        direct = [times(derivative(root, wrt, shared), cotangent) for root, cotangent in pairs]
+        return total([*direct, *weighted(wrt, bodies, shared)])
+
+    def weighted(
+        wrt: Node, sources: Sequence[tuple[Node, Node]], held: Iterable[Node]
+    ) -> list[Node | None]:
+        slopes = ((derivative(root, wrt, held), weight) for root, weight in sources)
+        return [(times if _is_bounded(s) else _weighted)(s, weight) for s, weight in slopes]
 
     for node in reversed(nodes):
-        if node in shared and (cotangent := pull(node, pairs, shared)) is not None:
+        if node in shared and (cotangent := pull(node)) is not None:
             row_pairs.append((node, ops.row_sum(cotangent)))
-        if node.op == "row_sum" and (cotangent := pull(node, row_pairs, ())) is not None:
-            pairs.append((node.args[0], cotangent))
+        if node.op == "row_sum" and (cotangent := total(weighted(node, row_pairs, ()))) is not None:
+            bodies.append((node.args[0], cotangent))
     if len(inputs) <= _FEW_VARIABLES:
-        return [pull(wrt, pairs, shared) for wrt in inputs]
+        return list(map(pull, inputs))
+    pairs = [*pairs, *bodies]
     if len(pairs) == 1:
         return [times(slope, pairs[0][1]) for slope in partials(pairs[0][0], inputs, shared)]
-    weighted = total(root * ops.stop_gradient(cotangent) for root, cotangent in pairs)
-    slopes = partials(_or_zero(weighted), inputs, shared)
+    whole = total(root * ops.stop_gradient(cotangent) for root, cotangent in pairs)
+    slopes = partials(_or_zero(whole), inputs, shared)
     return list(rewrite(slopes, replace={ops.stop_gradient(c): c for _, c in pairs}))
 
 
