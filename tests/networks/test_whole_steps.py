@@ -4,6 +4,7 @@ import contextlib
 import copy
 import random
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from ogive.torch import MLP, Activation, Normalized, UnitConv2d, UnitLinear
+from ogive.torch import MLP, Activation, Normalized, UnitConv2d, UnitLinear, recomputing
 
 
 def mlp(f="prelu", dtype=torch.float64, **params):
@@ -88,6 +89,28 @@ def test_a_seed_drops_the_same_entries_either_way(batch):
     assert_close(*(torch.autograd.grad(run(x).sin().sum(), x) for run in (again, theirs)))
     model.bfloat16()
     assert_close(ours(x.bfloat16()), theirs(x.bfloat16()), rtol=0.1, atol=0.1)
+
+
+@pytest.mark.parametrize("way", ["plainly", "checkpoint", "offloaded"])
+def test_large_layers_are_computed_again_through_dropout(way, monkeypatch):
+    model, x = mlp(dropout=0.3), torch.randn(10_000, 5, dtype=torch.float64)
+    model.hidden[0].register_forward_hook(lambda *_: None)  # so that the layers run one by one
+    outputs = []
+    model.hidden[4].register_forward_pre_hook(
+        lambda _, inputs: outputs.append(StorageWeakRef(inputs[0].untyped_storage()))
+    )
+    run = seeded(partial(checkpoint, model, use_reentrant=False) if way == "checkpoint" else model)
+
+    def gradients():
+        with torch.autograd.graph.save_on_cpu() if way == "offloaded" else contextlib.nullcontext():
+            loss = run(x).sin().sum()
+        return outputs[-1].expired(), torch.autograd.grad(loss, [*model.parameters()])
+
+    is_freed, got = gradients()
+    monkeypatch.setattr(recomputing, "FEWEST_ENTRIES", 1 << 30)
+    was_freed, expected = gradients()
+    assert (is_freed, was_freed) == (True, way == "checkpoint")
+    assert_close(got, expected, rtol=1e-12, atol=1e-12)
 
 
 @pytest.mark.kernels

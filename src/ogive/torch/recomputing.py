@@ -6,6 +6,7 @@ The activation keeps its own input anyway, so that halves what a network holds b
 from __future__ import annotations
 
 import functools
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from ogive.formulas import Real, activation
 from ogive.frameworks.torch import private
 from ogive.frameworks.torch.saved import Saved
 from ogive.layers.spec import Spec
@@ -27,37 +29,58 @@ class _Recipe(NamedTuple):
     arrays: dict[str, Tensor]
     versions: list[int]  # of the output, x and the arrays
     output: weakref.ref[Tensor]  # whose end removes the recipe
+    rate: float = 0  # of a dropout after the activation
+    masks: tuple[Tensor, ...] = ()  # its one, if there is a dropout
 
 
 _recipes: dict[int, _Recipe] = {}  # by the id of the output
 
 
-def remember(y: Any, spec: Spec, x: Tensor, arrays: dict[str, Tensor]) -> None:
+def remember(y: Any, spec: Spec, x: Tensor, arrays: dict[str, Tensor], *dropped: Any) -> None:
     """Note that y is `spec.apply(x, arrays)`."""
     if _is_worth_it(y) and type(x) is Tensor and spec.keeps_its_input:
         output = weakref.ref(y, functools.partial(_recipes.pop, id(y)))
-        _recipes[id(y)] = _Recipe(spec, x, arrays, _versions(y, x, *arrays.values()), output)
+        versions = _versions(y, x, *arrays.values())
+        _recipes[id(y)] = _Recipe(spec, x, arrays, versions, output, *dropped)
+
+
+@activation
+def _masked(x: Real, mask: Real = 1.0, factor: Real = 1.0) -> Real:
+    return x * mask * factor
+
+
+def dropout(y: Tensor, rate: float) -> Tensor:
+    """It keeps the variance, and y's recipe. torch's keeps the mean, which is 0 anyway."""
+    recipe = _recipe_of(y)
+    if recipe is None or recipe.masks:
+        return torch.nn.functional.dropout(y, rate) * math.sqrt(1 - rate)
+    # The draws of torch's dropout, in the smallest dtype that kernels read.
+    if y.is_cpu:
+        mask = torch.empty_like(y, dtype=torch.bfloat16).bernoulli_(1 - rate)
+    else:
+        mask = torch.native_dropout(y.detach(), rate, True)[1].bfloat16()
+    result = _masked(y, mask=mask, factor=(1 - rate) ** -0.5)
+    remember(result, *recipe[:3], rate, (mask,))
+    return result
 
 
 def without_keeping(y: Tensor, layer: Callable[..., Any], *args: Any) -> Any:
     """`layer(y, *args)`, where autograd saves what y was computed from in place of y."""
-    recipe = None if is_dynamo_compiling() else _recipes.get(id(y))
-    if recipe is None or not _is_worth_it(y):
-        return layer(y, *args)
-    if recipe.versions != _versions(y, recipe.x, *recipe.arrays.values()):
+    if (recipe := _recipe_of(y)) is None:
         return layer(y, *args)
     hooks = private.saved_tensors_hooks(False)
-    address, (spec, x, arrays, *_) = y.data_ptr(), recipe
-    inputs = [x]  # which the hooks must let go of, as they live as long as the graph
+    address, (spec, x, arrays, _, _, rate, masks) = y.data_ptr(), recipe
+    inputs = [x, *masks]  # which the hooks must let go of, as they live as long as the graph
     held = list(map(Saved, arrays.values()))
 
-    def pack_recipe(saved: Tensor) -> tuple[Saved, Any]:
+    def pack_recipe(saved: Tensor) -> tuple[list[Saved], Any]:
         if saved.data_ptr() != address:
-            return Saved(saved, hooks), None
-        return Saved(inputs[0], hooks), (saved.shape, saved.stride(), inputs[0].stride())
+            return [Saved(saved, hooks)], None
+        layout = saved.shape, saved.stride(), inputs[0].stride()
+        return [Saved(each, hooks) for each in inputs], layout
 
-    def unpack_recipe(packed: tuple[Saved, Any]) -> Tensor:
-        saved, layout = packed[0].get(), packed[1]
+    def unpack_recipe(packed: tuple[list[Saved], Any]) -> Tensor:
+        (saved, *masks), layout = map(Saved.get, packed[0]), packed[1]
         if layout is None:
             return saved
         if saved.stride() != layout[2]:  # the output's layout follows the input's
@@ -65,13 +88,23 @@ def without_keeping(y: Tensor, layer: Callable[..., Any], *args: Any) -> Any:
         for each in held:
             each.get()  # which refuses a changed one
         with torch.enable_grad():  # the same route as before gives the same bits
-            return spec.apply(saved.detach(), arrays).detach().as_strided(*layout[:2])
+            y = spec.apply(saved.detach(), arrays).detach()
+        for mask in masks:
+            y = _masked(y, mask=mask, factor=(1 - rate) ** -0.5)
+        return y.as_strided(*layout[:2])
 
     try:
         with torch.autograd.graph.saved_tensors_hooks(pack_recipe, unpack_recipe):
             return layer(y, *args)
     finally:
         inputs.clear()
+
+
+def _recipe_of(y: Tensor) -> _Recipe | None:
+    recipe = None if is_dynamo_compiling() else _recipes.get(id(y))
+    if recipe is None or not _is_worth_it(y):
+        return None
+    return recipe if recipe.versions == _versions(y, recipe.x, *recipe.arrays.values()) else None
 
 
 def _is_worth_it(y: Any) -> bool:

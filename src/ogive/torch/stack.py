@@ -13,6 +13,7 @@ from ogive.formulas.rows import unit_program
 from ogive.frameworks.torch import chain, private
 from ogive.frameworks.torch.kernels import PLAIN
 from ogive.graph.chain import Chain
+from ogive.torch import recomputing
 from ogive.torch.activations import Normalized
 from ogive.torch.unit import UnitLinear
 
@@ -73,8 +74,8 @@ def _run(
 def _in_turn(layers: Any, x: Tensor, dropout: float) -> Tensor:
     for index, layer in enumerate(layers):
         x = layer(x)
-        if dropout and index % 2:  # torch's keeps the mean, which is 0 anyway, and adds variance
-            x = nn.functional.dropout(x, dropout) * math.sqrt(1 - dropout)
+        if dropout and index % 2:
+            x = recomputing.dropout(x, dropout)
     return x
 
 
