@@ -59,17 +59,17 @@ def run_stack(
 ) -> Array:
     """Each layer has a `linear` and an `activation`, which are `opened` unless that gives None.
     `rest` is None, or has its arrays stacked. `prepare` may speed up the stacked linear layers."""
-    layers = None if rest is None else stacked(first.activation, rest.activation)
-    if rest is not None:
-        y = run_chain(x, dropout, *map(opened, (first.linear, rest.linear, layers)))
-        if y is not None:
-            return y
-    h = first.linear(x)
-    depth = 1 + (0 if rest is None else len(jax.tree.leaves(rest)[0]))
-    masks = dropout.masks(depth, h.shape, h.dtype) if dropout else None
     if rest is None:
-        return scanned.masked(first.activation(h), jax.tree.map(lambda m: m[0], masks))
-    if (found := opened(layers)) and (parts := _as_program(found, h.shape)):
+        h = first.linear(x)
+        mask = dropout.masks(1, h.shape, h.dtype)[0] if dropout else None
+        return scanned.masked(first.activation(h), mask)
+    layers = stacked(first.activation, rest.activation)
+    found = opened(layers)
+    if (y := run_chain(x, dropout, opened(first.linear), opened(rest.linear), found)) is not None:
+        return y
+    h, depth = first.linear(x), 1 + len(jax.tree.leaves(rest)[0])
+    masks = dropout.masks(depth, h.shape, h.dtype) if dropout else None
+    if found and (parts := _as_program(found, h.shape)):
         layers = scanned.with_moments(*parts, found.dtype or h.dtype)
     return scanned.scan(h, layers, prepare(rest.linear), masks)[0]
 

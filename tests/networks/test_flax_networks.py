@@ -7,6 +7,7 @@ from flax import nnx
 
 import ogive.flax as of
 import ogive.torch as ot
+from tests.networks.test_jax_chains import one_by_one
 
 
 def as_tensor(array):
@@ -118,12 +119,6 @@ def test_a_unit_layer_keeps_no_activation_and_gets_the_same_gradients():
 def moved_mlp(**options):
     model, random = of.MLP(3, 2, 5, 3, rngs=nnx.Rngs(0), **options), np.random.default_rng(0)
     return jax.tree.map(lambda a: a + jnp.asarray(random.normal(0, 0.2, a.shape), a.dtype), model)
-
-
-def one_by_one(model, x):
-    for layer in model.first, *(jax.tree.map(lambda a, i=i: a[i], model.rest) for i in range(2)):
-        x = layer(x)
-    return model.head(x)
 
 
 @pytest.mark.slow

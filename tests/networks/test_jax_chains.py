@@ -23,10 +23,10 @@ def moved(tree, seed=0):
     return jax.tree.map(lambda a: a + jnp.asarray(random.normal(0, 0.2, a.shape), a.dtype), tree)
 
 
-def mlp(fan_in=3, width=5, depth=3, seed=0, **options):
+def mlp(fan_in=3, width=5, depth=3, **options):
     options = options if "f" in options else {"f": "leaky_relu", "alpha": 0.1, **options}
     shapes = nnx.eval_shape(lambda: of.MLP(fan_in, 2, width, depth, rngs=nnx.Rngs(0), **options))
-    return moved(jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes), seed)
+    return moved(jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes))
 
 
 def normal(*shape, dtype=np.float32):

@@ -195,10 +195,14 @@ class MLP(nnx.Module):
         return self.head(run_stack(self.first, self.rest, x, dropout, _opened, _all_at_once))
 
 
+def _is_unit_linear(layer: Any) -> bool:
+    return type(layer) is UnitLinear and isinstance(layer.dot_general, _OnUnitKernel)
+
+
 def _opened(layer: Any) -> OpenedActivation | OpenedLinear | None:
     if type(layer) is Normalized:
         return OpenedActivation(layer.spec, layer._arrays(), layer.dtype)
-    if type(layer) is not UnitLinear or not isinstance(layer.dot_general, _OnUnitKernel):
+    if not _is_unit_linear(layer):
         return None
     own = (
         layer.dot_general.product,
@@ -213,7 +217,7 @@ def _opened(layer: Any) -> OpenedActivation | OpenedLinear | None:
 
 def _all_at_once(stacked: Any) -> Any:
     """Stacked unit layers as plain ones, so that one call normalizes all their kernels."""
-    if type(stacked) is not UnitLinear or not isinstance(stacked.dot_general, _OnUnitKernel):
+    if not _is_unit_linear(stacked):
         return stacked
     plain, product, centre = (
         nnx.clone(stacked),

@@ -17,6 +17,7 @@ from ogive.graph.node import (
     ZERO,
     Node,
     is_const,
+    is_never_positive,
     is_rare,
     make,
     select,
@@ -102,7 +103,7 @@ def _is_bounded(slope: Node) -> bool:
         (power,) = node.args
         if power.op == "add" and power.args[1].op == "derivative_only":
             power = power.args[0]
-        return power.op == "neg" and power.args[0].is_never_negative
+        return is_never_positive(power)
 
     choices = ordered([slope], children=lambda node: node.args[1:] if node.op == "select" else ())
     return all(map(is_small, choices))

@@ -232,6 +232,13 @@ def _is_never_negative(op: str, args: tuple[Node, ...], payload: Any) -> bool:
     return op in NEVER_NEGATIVE
 
 
+def is_never_positive(x: Node) -> bool:
+    """As far as its form shows."""
+    if x.op == "mul" and x.args[0].op == "const" and x.args[0].payload < 0:
+        return x.args[1].is_never_negative
+    return x.op == "neg" and x.args[0].is_never_negative
+
+
 def apply(op: str, *args: Operand, payload: Any = None) -> Node:
     """A node for an operation on numbers."""
     return make(op, *map(number, args), payload=payload)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ogive.graph import ops
-from ogive.graph.node import INF, NAN, Node, Operand, apply, make, select
+from ogive.graph.node import INF, NAN, Node, Operand, apply, is_never_positive, make, select
 from ogive.lowering import polynomials
 
 
@@ -67,7 +67,7 @@ class Expansions:
 
     def exp(self, x: Node, is_negative: bool = False) -> Node:
         """`is_negative` says that the result only counts where x is at most 0."""
-        is_small = is_negative or _at_most_zero(x)
+        is_small = is_negative or is_never_positive(x)
         n, r = self._split_exp(x, is_small)
         rest = self._small_expm1(r, _HALF_LN2)
         if is_negative and "expm1" in self.beside:  # with which it shares the power
@@ -77,7 +77,7 @@ class Expansions:
     def expm1(self, x: Node, is_negative: bool = False) -> Node:
         if "exp" in self.native:
             return select(abs(x) < 0.5, self._small_expm1(x, 0.5), ops.exp(x) - 1)
-        is_small = is_negative or _at_most_zero(x)
+        is_small = is_negative or is_never_positive(x)
         n, r = self._split_exp(x, is_small)
         # With a quarter of the power, nothing overflows before the result does.
         share = 1 if is_small else 0.25
@@ -265,9 +265,3 @@ def _log_edges(x: Node, result: Node) -> Node:
 
 def _with_sign(x: Node, size: Node) -> Node:
     return select(x < 0, -size, size)
-
-
-def _at_most_zero(x: Node) -> bool:
-    if x.op == "mul" and x.args[0].op == "const" and x.args[0].payload < 0:
-        return x.args[1].is_never_negative
-    return x.op == "neg" and x.args[0].is_never_negative

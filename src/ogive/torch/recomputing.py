@@ -29,19 +29,19 @@ class _Recipe(NamedTuple):
     arrays: dict[str, Tensor]
     versions: list[int]  # of the output, x and the arrays
     output: weakref.ref[Tensor]  # whose end removes the recipe
-    rate: float = 0  # of a dropout after the activation
-    masks: tuple[Tensor, ...] = ()  # its one, if there is a dropout
+    masks: tuple[Tensor, ...] = ()  # one, if a dropout follows the activation
+    factor: float = 1  # of the entries that it leaves
 
 
 _recipes: dict[int, _Recipe] = {}  # by the id of the output
 
 
-def remember(y: Any, spec: Spec, x: Tensor, arrays: dict[str, Tensor], *dropped: Any) -> None:
-    """Note that y is `spec.apply(x, arrays)`."""
+def remember(y: Any, spec: Spec, x: Tensor, arrays: dict[str, Tensor], **dropout: Any) -> None:
+    """Note that y is `spec.apply(x, arrays)`, after any `dropout` (see `_Recipe`)."""
     if _is_worth_it(y) and type(x) is Tensor and spec.keeps_its_input:
         output = weakref.ref(y, functools.partial(_recipes.pop, id(y)))
         versions = _versions(y, x, *arrays.values())
-        _recipes[id(y)] = _Recipe(spec, x, arrays, versions, output, *dropped)
+        _recipes[id(y)] = _Recipe(spec, x, arrays, versions, output, **dropout)
 
 
 @activation
@@ -59,8 +59,9 @@ def dropout(y: Tensor, rate: float) -> Tensor:
         mask = torch.empty_like(y, dtype=torch.bfloat16).bernoulli_(1 - rate)
     else:
         mask = torch.native_dropout(y.detach(), rate, True)[1].bfloat16()
-    result = _masked(y, mask=mask, factor=(1 - rate) ** -0.5)
-    remember(result, *recipe[:3], rate, (mask,))
+    factor = (1 - rate) ** -0.5
+    result = _masked(y, mask=mask, factor=factor)
+    remember(result, recipe.spec, recipe.x, recipe.arrays, masks=(mask,), factor=factor)
     return result
 
 
@@ -69,7 +70,7 @@ def without_keeping(y: Tensor, layer: Callable[..., Any], *args: Any) -> Any:
     if (recipe := _recipe_of(y)) is None:
         return layer(y, *args)
     hooks = private.saved_tensors_hooks(False)
-    address, (spec, x, arrays, _, _, rate, masks) = y.data_ptr(), recipe
+    address, (spec, x, arrays, _, _, masks, factor) = y.data_ptr(), recipe
     inputs = [x, *masks]  # which the hooks must let go of, as they live as long as the graph
     held = list(map(Saved, arrays.values()))
 
@@ -90,7 +91,7 @@ def without_keeping(y: Tensor, layer: Callable[..., Any], *args: Any) -> Any:
         with torch.enable_grad():  # the same route as before gives the same bits
             y = spec.apply(saved.detach(), arrays).detach()
         for mask in masks:
-            y = _masked(y, mask=mask, factor=(1 - rate) ** -0.5)
+            y = _masked(y, mask=mask, factor=factor)
         return y.as_strided(*layout[:2])
 
     try:

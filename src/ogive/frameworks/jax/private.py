@@ -54,5 +54,5 @@ def register_jet_rule(primitive: Any, rule: Callable[..., Any]) -> None:
 
 def may_intercept(linen_module: Any) -> bool:
     """Whether Linen's `intercept_methods` is at work. Otherwise an MLP may skip its submodules'
-    calls, which doubles its speed."""
+    calls, which about doubles the speed of a narrow one's gradient."""
     return bool(getattr(linen_module, "_global_interceptor_stack", True))

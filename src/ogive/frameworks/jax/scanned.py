@@ -20,13 +20,15 @@ from ogive.memo import recent
 FEWEST_TO_RECOMPUTE = 1 << 15  # entries. Below it, a further kernel costs more than it is worth.
 
 
-def scan(h: Array, activations: Any, linears: Any, masks: Array | None) -> tuple[Array, Array]:
-    """The last activation's output, and the input of each. `h` is that of the first. The layers are
-    callable pytrees, with one linear layer between each two activations."""
+def scan(
+    h: Array, activations: Any, linears: Any, masks: Array | None, *, keeps: bool = False
+) -> list[Array]:
+    """The last activation's output, and if it `keeps` them, all their inputs. `h` is that of the
+    first. The layers are callable pytrees, with one linear layer between each two activations."""
 
-    def step(h: Array, parts: Any) -> tuple[Array, Array]:
+    def step(h: Array, parts: Any) -> tuple[Array, Array | None]:
         activation, mask, linear = parts
-        return linear(masked(activation(h), mask)), h
+        return linear(masked(activation(h), mask)), h if keeps else None
 
     # A step is an activation and the product after it, so that it keeps one array and not two.
     is_large = type(h.size) is int and h.size >= FEWEST_TO_RECOMPUTE
@@ -34,7 +36,8 @@ def scan(h: Array, activations: Any, linears: Any, masks: Array | None) -> tuple
     body = jax.checkpoint(step, prevent_cse=False) if is_large else step
     h, inputs = jax.lax.scan(body, h, (*before, linears))
     last, mask = jax.tree.map(lambda array: array[-1], (activations, masks))
-    return masked(last(h), mask), jnp.concatenate([inputs, h[None]])
+    y = masked(last(h), mask)
+    return [y] if inputs is None else [y, jnp.concatenate([inputs, h[None]])]
 
 
 def masked(y: Array, mask: Array | None) -> Array:
@@ -79,10 +82,11 @@ def forward(chain: Chain, is_training: bool) -> Callable[..., list[Array]]:
         rows = (each if chain.outputs_first else each.mT for each in (first, others))
         first, others = (compiled(chain.unit)(each)[0].mT for each in rows)
         activations = with_moments(chain.activation, arrays, chain.numbers, x.dtype)
-        y, products = scan(x @ first, activations, Partial(lambda w, h: h @ w, others), masks)
+        linears = Partial(lambda w, h: h @ w, others)
+        y, *products = scan(x @ first, activations, linears, masks, keeps=is_training)
         if not is_training:
             return [y]
         values = compiled(chain.stages(is_training).per_channel)(arrays[0], *arrays, *chain.numbers)
-        return [y, jnp.concatenate([each.ravel() for each in (*arrays, *values, products)])]
+        return [y, jnp.concatenate([each.ravel() for each in (*arrays, *values, *products)])]
 
     return jax.jit(layers)
