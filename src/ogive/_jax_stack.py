@@ -12,7 +12,6 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from ogive.formulas.rows import unit_program
 from ogive.frameworks.jax import chain, scanned
 from ogive.graph.chain import Chain
 from ogive.graph.program import Program
@@ -28,11 +27,10 @@ class OpenedActivation(NamedTuple):
 
 
 class OpenedLinear(NamedTuple):
-    """The same for a unit layer without a bias."""
+    """The same for a unit layer that has no bias and is not centred."""
 
     weights: Array
     outputs_first: bool
-    centre: bool
     dtype: DTypeLike | None
 
 
@@ -89,7 +87,7 @@ def run_chain(
     if not (first and rest and layers and isinstance(x, Array | np.ndarray) and x.ndim):
         return None
     depth, width = len(rest.weights) + 1, rest.weights.shape[-1]
-    if first.centre != rest.centre or not (parts := _as_program(layers, (*x.shape[:-1], width))):
+    if not (parts := _as_program(layers, (*x.shape[:-1], width))):
         return None
     activation, arrays, numbers = parts
     inputs = list(map(jnp.asarray, (x, first.weights, rest.weights, *arrays)))
@@ -100,9 +98,8 @@ def run_chain(
     dtypes += [each.dtype for each in inputs]
     if [each.shape for each in inputs] != shapes or any(n != inputs[0].dtype for n in dtypes):
         return None
-    unit = unit_program(centre=first.centre)
     masks = [dropout.masks(depth, (*x.shape[:-1], width), inputs[0].dtype)] if dropout else []
-    described = Chain(unit, activation, numbers, bool(masks), first.outputs_first)
+    described = Chain(activation, numbers, bool(masks), first.outputs_first)
     return chain.run(described, *inputs, *masks)
 
 

@@ -20,6 +20,7 @@ from ogive.graph.program import program
 from ogive.targets.cpu import processors, runtime, xla
 from ogive.targets.cpu.call import Call
 from ogive.targets.cpu.plan import Plan
+from ogive.targets.cpu.records import Team
 from ogive.targets.geometry import dense
 from tests.integration.processes import ROOT, run
 
@@ -52,7 +53,7 @@ def test_the_pool_keeps_to_the_quota(quota, threads, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     monkeypatch.setattr(processors, "quota", lambda _: quota)
-    assert runtime.team_for(10**9) == runtime.own_team(threads)
+    assert Team(*memoryview(runtime.team_for(10**9)).cast("q")).threads == threads
 
 
 def test_the_pools_threads_work_and_wake_again():

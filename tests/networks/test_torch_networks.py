@@ -85,6 +85,7 @@ def test_residual_weights_its_two_paths():
         (lambda: ot.Residual(nn.Tanh(), share=2), "from 0 to 1"),
         (lambda: ot.Residual(nn.Linear(4, 1))(torch.ones(2, 4)), "cannot be added"),
         (lambda: ot.UnitLinear(2, 2, init_norm=0), "positive"),
+        (lambda: ot.UnitLinear(2, 2, init_norm=1e15), "to 1e12"),
         (lambda: ot.UnitConv2d(2, 2, 1, groups=2, centre=True), "one weight"),
         (lambda: ot.MLP(4, 2, 8, depth=0), "depth"),
         (lambda: ot.MLP(4, 2, 8, 3, f="identity"), "straight line"),

@@ -188,4 +188,4 @@ def _opened(layer: Any) -> OpenedActivation | OpenedLinear | None:
     if type(layer) is Normalized:
         return OpenedActivation(layer.spec, layer._arrays(), None)
     is_plain = type(layer) is UnitLinear and layer.bias is None and eqx.is_array(layer.weight)
-    return OpenedLinear(layer.weight, True, layer.centre, None) if is_plain else None
+    return OpenedLinear(layer.weight, True, None) if is_plain and not layer.centre else None

@@ -202,7 +202,7 @@ def _is_unit_linear(layer: Any) -> bool:
 def _opened(layer: Any) -> OpenedActivation | OpenedLinear | None:
     if type(layer) is Normalized:
         return OpenedActivation(layer.spec, layer._arrays(), layer.dtype)
-    if not _is_unit_linear(layer):
+    if not _is_unit_linear(layer) or layer.dot_general.centre:
         return None
     own = (
         layer.dot_general.product,
@@ -212,7 +212,7 @@ def _opened(layer: Any) -> OpenedActivation | OpenedLinear | None:
     )
     if layer.bias is not None or own != (jax.lax.dot_general, promote_dtype, None, None):
         return None
-    return OpenedLinear(layer.kernel[...], False, layer.dot_general.centre, layer.dtype)
+    return OpenedLinear(layer.kernel[...], False, layer.dtype)
 
 
 def _all_at_once(stacked: Any) -> Any:

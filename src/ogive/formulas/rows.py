@@ -8,13 +8,12 @@ from ogive.formulas.activation import activation
 from ogive.formulas.formula import Real
 from ogive.frameworks.views import SAME, View
 from ogive.graph import ops, rows
-from ogive.graph.node import select
 from ogive.graph.program import Program, Shape
 
 
 @activation
 def inverse_norm(square: Real) -> Real:
-    return select(square == 0, 0, 1 / square**0.5)
+    return rows.inverse_norm(square)
 
 
 @activation

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ogive.graph import ops, rows
 from ogive.graph.calls import without_steering
 from ogive.graph.derivatives import derivative
 from ogive.graph.guards import spelled_out
@@ -13,14 +14,17 @@ from ogive.graph.program import FULL, Program, program
 from ogive.graph.walk import precise_values, rewrite
 from ogive.memo import memoized
 
+# Of weights with a row for each output.
+UNIT = program(1, [var(0) * rows.inverse_norm(ops.row_sum(var(0) * var(0)))])
+INVERSE_NORM = program(1, [rows.inverse_norm(var(0))])  # from a row's sum of squares
+
 
 class Chain(NamedTuple):
-    """Each layer is activation(x @ unit(weight).T, *arrays, *numbers), for arrays per channel.
+    """Each layer is activation(x @ UNIT(weight).T, *arrays, *numbers), for arrays per channel.
 
     For dropout, that is multiplied by a mask. All layers' masks are one array, and the last input.
     """
 
-    unit: Program
     activation: Program | None = None  # a lone layer may have none
     numbers: tuple[float, ...] = ()
     has_masks: bool = False
@@ -42,10 +46,10 @@ class Chain(NamedTuple):
         return self.arrays + len(self.stages(is_training).per_channel.outputs)
 
     def kept_size(self, batch: int, width: int, depth: int, is_training: bool) -> int:
-        """The entries that a forward pass keeps: each table, with a row for each layer, and then
-        each activation's input."""
+        """The entries that a forward pass keeps: each table, with a row for each layer, then each
+        activation's input, and then the weights' inverse norms."""
         inputs = batch * (depth if is_training else 1) if self.activation else 0
-        return (self.tables(is_training) * depth + inputs) * width
+        return ((self.tables(is_training) + 1) * depth + inputs) * width
 
 
 class Stages(NamedTuple):

@@ -15,6 +15,11 @@ def mean(x: Operand) -> Node:
     return ops.row_sum(x) / ops.row_sum(1)
 
 
+def inverse_norm(square: Node) -> Node:
+    """From a sum of squares. It is 0 for 0, so that a row of zeros stays one."""
+    return select(square == 0, 0, 1 / square**0.5)
+
+
 def amax(x: Operand) -> Node:
     """The maximum, or NaN if there is one. Entries that tie share its derivative equally."""
     x = number(x)

@@ -178,7 +178,7 @@ class MLP(nn.Module):
         if any(getattr(found.get(path), "shape", None) != n for path, n in expected.items()):
             return None  # the layers unbox a parameter, or say what is wrong with it
         first, rest = (
-            OpenedLinear(found[part, "linear", "kernel"], False, False, self.dtype)
+            OpenedLinear(found[part, "linear", "kernel"], False, self.dtype)
             for part in ("first", "rest")
         )
         arrays = {

@@ -12,28 +12,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ogive.formulas.rows import unit_program
 from ogive.frameworks.torch import chain, dynamo, layered, operator, private
 from ogive.graph.chain import Chain
 
 _library = torch.library.Library("ogive", "FRAGMENT")
 # The tensors are x, the parameters and any masks. For a backward pass, the cotangent and what was
-# kept come first. `kept` is the length of that. `unit` and `activation` are programs' keys.
-_CHAIN = "str unit, str activation, float[] numbers, bool has_masks, Tensor[] tensors"
+# kept come first. `kept` is the length of that. `activation` is a program's key.
+_CHAIN = "str activation, float[] numbers, bool has_masks, Tensor[] tensors"
 _TAGS = (torch.Tag.pt2_compliant_tag,)
 _library.define(f"chain({_CHAIN}, bool is_training, SymInt kept) -> Tensor[]", tags=_TAGS)
 _library.define(f"chain_backward({_CHAIN}, bool is_x_wanted) -> Tensor[]", tags=_TAGS)
 
 
 @torch.compiler.allow_in_graph
-def run(
-    centre: bool, has_masks: bool, key: str, signature: Hashable, count: int, *values: Any
-) -> Tensor:
+def run(has_masks: bool, key: str, signature: Hashable, count: int, *values: Any) -> Tensor:
     """The activation is a formula's program. `values` are its `count` numbers, then the tensors."""
     numbers, tensors = tuple(map(float, values[:count])), values[count:]
-    described = Chain(
-        unit_program(centre=centre), dynamo.pinned(key, signature), numbers, has_masks
-    )
+    described = Chain(dynamo.pinned(key, signature), numbers, has_masks)
     x, weight, *_ = tensors
     if chain.takes(x) and (y := chain.run(x, described, len(weight), tensors[1:])) is not None:
         return y
@@ -69,16 +64,12 @@ class _Node(torch.autograd.Function):
 
 
 def _as_arguments(described: Chain) -> tuple[Any, ...]:
-    programs = described.unit, described.activation
-    return (
-        *(operator.pinned(each.key).key for each in programs if each),
-        described.numbers,
-        described.has_masks,
-    )
+    assert described.activation
+    return operator.pinned(described.activation.key).key, described.numbers, described.has_masks
 
 
-def _from_arguments(unit: str, activation: str, numbers: Sequence[float], has_masks: bool) -> Chain:
-    return Chain(operator.pinned(unit), operator.pinned(activation), tuple(numbers), has_masks)
+def _from_arguments(activation: str, numbers: Sequence[float], has_masks: bool) -> Chain:
+    return Chain(operator.pinned(activation), tuple(numbers), has_masks)
 
 
 def _launch(keys: Sequence[Any], tensors: Sequence[Tensor], is_training: bool) -> chain.Launch:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 
-from ogive.formulas.rows import unit_program
 from ogive.frameworks.torch import chain, private
 from ogive.frameworks.torch.kernels import PLAIN
 from ogive.graph.chain import Chain
@@ -50,7 +49,7 @@ def _takes(x: Tensor) -> bool:
 def _run(
     x: Tensor, layers: list[Any], width: int, parameters: list[Any], dropout: float
 ) -> Tensor | None:
-    (family, signature, numbers), centre = layers[1].spec.in_family, layers[0].centre
+    family, signature, numbers = layers[1].spec.in_family
     masks = []
     if dropout:
         depth = len(layers) // 2
@@ -60,15 +59,15 @@ def _run(
         ones = x.new_full((*x.shape[:-1], width), math.sqrt(1 - dropout))
         masks = [torch.stack([nn.functional.dropout(ones, dropout) for _ in range(depth)])]
     if not is_dynamo_compiling():
-        programs = unit_program(centre=centre), family.program(signature)
-        return chain.run(x, Chain(*programs, numbers, bool(masks)), width, parameters + masks)
+        described = Chain(family.program(signature), numbers, bool(masks))
+        return chain.run(x, described, width, parameters + masks)
     import ogive.frameworks.torch.dynamo as dynamo
     import ogive.torch.compiled_stack as compiled_stack
 
     if not all(type(each) in PLAIN for each in parameters):
         return None
     values = *dynamo.fixed(numbers), x, *parameters, *masks
-    return compiled_stack.run(centre, len(masks) > 0, family.key, signature, len(numbers), *values)
+    return compiled_stack.run(len(masks) > 0, family.key, signature, len(numbers), *values)
 
 
 def _in_turn(layers: Any, x: Tensor, dropout: float) -> Tensor:
@@ -83,14 +82,14 @@ def _parameters(layers: list[Any], insides: list[dict[str, Any]]) -> list[Any]:
     """Empty unless the layers are still pairs that differ only in their parameters' values."""
     if not layers or list(map(type, layers)) != [UnitLinear, Normalized] * (len(layers) // 2):
         return []
-    spec, centre = layers[1].spec, layers[0].centre
+    spec = layers[1].spec
     if spec.axis != -1 or not (spec.learned and spec.in_family) or spec.fixed_per_channel:
         return []
     parameters: list[Any] = []
     names, held = [name for name, _ in spec.learned], private.PARAMETERS
     for linear, norm in zip(insides[::2], insides[1::2], strict=True):
         own = linear[held]
-        if own.get("bias", True) is not None or linear["centre"] != centre or norm.get("inplace"):
+        if own.get("bias", True) is not None or linear["centre"] or norm.get("inplace"):
             return []
         if norm["spec"] is not spec and norm["spec"] != spec:
             return []

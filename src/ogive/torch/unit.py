@@ -1,12 +1,11 @@
 """Linear and convolutional layers whose weights have unit norm."""
 
-import functools
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from ogive.formulas.rows import unit_program, unit_weights
+from ogive.formulas.rows import unit_weights
 from ogive.frameworks.torch import chain
 from ogive.frameworks.torch.private import own_parameters
 from ogive.graph.chain import Chain
@@ -15,6 +14,7 @@ from ogive.torch import per_sample, recomputing, shortcuts
 from ogive.torch.base import Device, copy_into
 
 torch.fx.wrap("unit_weights")  # which looks at shapes that torch.fx does not know
+_ALONE = Chain()
 
 
 class _UnitWeights(nn.Module):
@@ -139,22 +139,19 @@ class UnitLinear(_UnitWeights):
             self.register_forward_pre_hook(_keep_off_fast_path)
 
     def _compute(self, x: Tensor, arrays: dict[str, Any]) -> Tensor:
+        if self.centre:
+            return super()._compute(x, arrays)
         bias, width = arrays["bias"], self.out_features
         if chain.takes(x) and x.is_cpu and (bias is None or bias.dtype is x.dtype):
             weights = (arrays["weight"],)
-            y = recomputing.without_keeping(x, chain.run, _alone(self.centre), width, weights)
+            y = recomputing.without_keeping(x, chain.run, _ALONE, width, weights)
             if y is not None:
                 return y if bias is None else y + bias
-        y = None if self.centre else shortcuts.product_in_inference(x, arrays["weight"], bias)
+        y = shortcuts.product_in_inference(x, arrays["weight"], bias)
         return super()._compute(x, arrays) if y is None else y
 
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return nn.functional.linear(x, weight, bias)
-
-
-@functools.cache
-def _alone(centre: bool) -> Chain:
-    return Chain(unit_program(centre=centre))
 
 
 def _keep_off_fast_path(layer: nn.Module, inputs: Any) -> None:

@@ -44,7 +44,7 @@ def _gains(inputs: Sequence[Array]) -> bool:
     if not (is_alone and availability.KERNELS_ARE_ON and x.dtype in (jnp.float32, jnp.float64)):
         return False
     is_plain = all(type(each.size) is int and each.sharding.mesh.empty for each in types)
-    return is_plain and all(limits.gains(n, width) for n in (x.shape, (*x.shape[:-1], width)))
+    return is_plain and all(limits.fits(n, width) for n in (x.shape, (*x.shape[:-1], width)))
 
 
 def _scanned_forward(*inputs: Array, chain: Chain, is_training: bool) -> Sequence[Array]:
@@ -144,7 +144,7 @@ def _lower_on_cpu(primitive: Primitive, ctx: Any, *operands: Any, **options: Any
     (*batch, fan_in), (depth, width) = inputs[0].shape, inputs[3].shape
     sizes = inputs[0].dtype.name, prod(batch), fan_in, width, depth, is_training, thread_limit()
     which = passes.Sizes(*sizes), is_backward, wanted[0]
-    key = chain.unit.key, chain.activation.key, len(chain.numbers), *chain[3:], *which
+    key = chain.activation.key, len(chain.numbers), *chain[2:], *which
     target = kernels.target(key, partial(stacked.runnable, chain, *which))
     numbers = np.array([*chain.numbers, 0.0]).view(np.uint32)  # JAX may have no 64-bit types
     types = [jax.core.ShapedArray(numbers.shape, numbers.dtype), *inputs]

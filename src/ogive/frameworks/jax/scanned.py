@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
 from ogive.frameworks.jax import compiled
-from ogive.graph.chain import Apart, Chain, apart
+from ogive.graph.chain import INVERSE_NORM, UNIT, Apart, Chain, apart
 from ogive.graph.program import Program
 from ogive.memo import recent
 
@@ -79,14 +79,16 @@ def forward(chain: Chain, is_training: bool) -> Callable[..., list[Array]]:
     def layers(x: Array, first: Array, others: Array, *arrays: Array) -> list[Array]:
         assert chain.activation
         arrays, masks = arrays[: chain.arrays], arrays[-1] if chain.has_masks else None
-        rows = (each if chain.outputs_first else each.mT for each in (first, others))
-        first, others = (compiled(chain.unit)(each)[0].mT for each in rows)
+        rows = [each if chain.outputs_first else each.mT for each in (first, others)]
+        first, others = (compiled(UNIT)(each)[0].mT for each in rows)
         activations = with_moments(chain.activation, arrays, chain.numbers, x.dtype)
         linears = Partial(lambda w, h: h @ w, others)
         y, *products = scan(x @ first, activations, linears, masks, keeps=is_training)
         if not is_training:
             return [y]
         values = compiled(chain.stages(is_training).per_channel)(arrays[0], *arrays, *chain.numbers)
-        return [y, jnp.concatenate([each.ravel() for each in (*arrays, *values, *products)])]
+        norms = (compiled(INVERSE_NORM)((each * each).sum(-1))[0] for each in rows)
+        kept = *arrays, *values, *products, *norms
+        return [y, jnp.concatenate([each.ravel() for each in kept])]
 
     return jax.jit(layers)

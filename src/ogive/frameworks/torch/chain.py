@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ogive.frameworks.torch import autograd, kernels, layered, private
 from ogive.frameworks.torch.kernels import PLAIN
-from ogive.graph.chain import Chain
+from ogive.graph.chain import UNIT, Chain
 from ogive.graph.program import Program, Shape
 from ogive.targets.cpu.chains import limits
 from ogive.targets.geometry import dense
@@ -125,9 +125,9 @@ class Launch:
 
     def __init__(self, chain: Chain, dtype: torch.dtype, device: torch.device, *sizes: Any) -> None:
         (shape, width, depth, is_training, _), self.chain = sizes, chain
-        inputs, results = _shapes_of_inputs(chain, shape, width, depth), [(*shape[:-1], width)]
-        if chain.activation:
-            results.append((chain.kept_size(prod(shape[:-1]), width, depth, is_training),))
+        inputs = _shapes_of_inputs(chain, shape, width, depth)
+        kept = chain.kept_size(prod(shape[:-1]), width, depth, is_training)
+        results = [(*shape[:-1], width), (kept,)]
         self.for_forward = Planned(dtype, device, inputs)
         self.for_backward = Planned(dtype, device, results + inputs)
         self.is_layered = is_layered(device)
@@ -156,7 +156,7 @@ class Native:
         )
 
     def forward(self, inputs: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
-        """y, and then what the backward pass needs if there is an activation."""
+        """y, and then what the backward pass needs."""
         results = list(map(operator.call, self._new_results))
         team = kernels.team(torch.get_num_threads())
         self._call.forward([*map(Tensor.data_ptr, results), *addresses], team)
@@ -192,9 +192,9 @@ def _launch(chain: Chain, dtype: torch.dtype, device: torch.device, *sizes: Any)
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, launch: Launch, addresses: Any, *inputs: Tensor) -> Tensor:
-        y, *kept = launch.forward(inputs, addresses)
+        y, kept = launch.forward(inputs, addresses)
         ctx.launch = launch
-        ctx.save_for_backward(*kept, *inputs)
+        ctx.save_for_backward(kept, *inputs)
         return y
 
     @staticmethod
@@ -209,8 +209,7 @@ class _Node(torch.autograd.Function):
                 if launch.is_layered:
                     gradients = layered.unstacked(gradients, is_x_wanted)
                 return *[None] * (3 - is_x_wanted), *gradients, *[None] * launch.chain.has_masks
-        inputs = saved if launch.chain.activation is None else saved[1:]
-        return None, None, *recorded_backward(launch.chain, cotangent, *inputs)
+        return None, None, *recorded_backward(launch.chain, cotangent, *saved[1:])
 
 
 _apply = private.bare_apply(_Node)
@@ -222,7 +221,7 @@ def recorded(chain: Chain, x: Tensor, *parameters: Tensor) -> tuple[Tensor, list
     each, activation, layers = 1 + chain.arrays, chain.activation, []
     for i in range(len(parameters) // each):
         weight, *arrays = parameters[i * each : (i + 1) * each]
-        (unit,) = _value(chain.unit, weight)
+        (unit,) = _value(UNIT, weight)
         product = x @ unit.T
         layers.append((x, weight, unit, [product, *arrays, *chain.numbers]))
         x = _value(activation, *layers[-1][-1])[0] if activation else product
@@ -241,7 +240,7 @@ def recorded_backward(chain: Chain, cotangent: Tensor, *inputs: Tensor) -> list[
             wanted = (True,) * each + (False,) * len(chain.numbers)
             cotangent, *sums = autograd.run_recorded(activation, wanted, (True,), [*own, cotangent])
         to_unit = cotangent.reshape(-1, len(unit)).T @ x.reshape(-1, x.shape[-1])
-        to_weight = autograd.run_recorded(chain.unit, (True,), (True,), [weight, to_unit])
+        to_weight = autograd.run_recorded(UNIT, (True,), (True,), [weight, to_unit])
         gradients, cotangent = [*to_weight, *sums, *gradients], cotangent @ unit
     return [cotangent, *gradients]
 

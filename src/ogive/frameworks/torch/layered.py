@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ogive.frameworks.torch import kernels
-from ogive.graph.chain import Chain
+from ogive.graph.chain import UNIT, Chain
 from ogive.graph.program import Program, Shape, program
 
 
@@ -38,7 +38,7 @@ class Layered:
         values = _run(self._stages.per_channel, tables[0], *tables[:arrays], *self._chain.numbers)
         torch.stack(values, out=tables[arrays:])
 
-        first, others = (_run(self._chain.unit, each)[0] for each in self._weights(parameters))
+        first, others = (_run(UNIT, each)[0] for each in self._weights(parameters))
         activation = _by_layer(self._stages.forward, self._operands(tables, products, masks))
         y = x.view(self._batch, -1)
         for i, (unit, product) in enumerate(zip((first.T, *others.mT), products, strict=True)):
@@ -52,7 +52,7 @@ class Layered:
         """The gradients in stacks, for `unstacked`."""
         (cotangent, kept), (x, parameters, masks) = tensors[:2], self._split(tensors[2:])
         (tables, products), weights = self._parts(kept), self._weights(parameters)
-        first, others = (_run(self._chain.unit, each)[0] for each in weights)
+        first, others = (_run(UNIT, each)[0] for each in weights)
         cotangents = torch.empty_like(products)
         cotangents[-1] = cotangent.view(self._batch, -1)
         operands = *self._operands(tables, products, masks), cotangents
@@ -63,7 +63,7 @@ class Layered:
         assert self._stages.backward
         to_products, *to_arrays, outputs = _run(self._stages.backward, *operands)
         to_units = to_products[0].T @ x.view(self._batch, -1), to_products[1:].mT @ outputs[:-1]
-        vjp = self._chain.unit.vjp((True,))
+        vjp = UNIT.vjp((True,))
         to_weights = (_run(vjp, *pair)[0] for pair in zip(weights, to_units, strict=True))
         to_x = [(to_products[0] @ first).view(x.shape)] if is_x_wanted else []
         return [*to_x, *to_weights, *to_arrays]
@@ -76,7 +76,8 @@ class Layered:
     def _parts(self, kept: Tensor) -> tuple[Tensor, Tensor]:
         """The tables and each activation's input. In inference the layers share a place for it."""
         size = self._tables * self._depth * self._width
-        products = kept[size:].view(-1, self._batch, self._width).expand(self._depth, -1, -1)
+        products = kept[size : -self._depth * self._width].view(-1, self._batch, self._width)
+        products = products.expand(self._depth, -1, -1)
         return kept[:size].view(-1, self._depth, 1, self._width), products
 
     def _weights(self, parameters: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

@@ -14,12 +14,11 @@ from ogive.targets.cpu import jit, kernel, processors, runtime
 from ogive.targets.cpu.kernel import Mode
 from ogive.targets.cpu.lanes import DIALECT
 from ogive.targets.cpu.operands import CACHE_LINE, LARGEST_STEP, STRIDED, Operand
-from ogive.targets.cpu.records import Header, Slot, Stage
+from ogive.targets.cpu.records import HUGE_BYTES, Header, Slot, Stage
 from ogive.targets.cpu.tiling import Tiling, element_cost, tile_elementwise, tile_rows
 from ogive.targets.geometry import ITEM_SIZES, NUMBER, Dimension, Layout
 from ogive.targets.planner import Buffer, Place, Planner, Work
 
-_HUGE_BYTES = 4 << 20
 # An ordinary store first reads its cache line from memory. That is wasted where the line will have
 # left the cache before anything needs it.
 _MOST_CACHED = 2 * processors.last_cache_bytes() // 3 or inf
@@ -40,7 +39,7 @@ class Plan(Planner):
         self.pack = struct.Struct(kinds + "Q" * self.EXTRA_ARGUMENTS).pack
         self.cost = self.precise_cost = 0
         sizes = (out.size * ITEM_SIZES[out.dtype] for out in self.outputs)
-        self._fresh = {i: size for i, size in enumerate(sizes, len(inputs)) if size >= _HUGE_BYTES}
+        self._fresh = {i: size for i, size in enumerate(sizes, len(inputs)) if size >= HUGE_BYTES}
         self.stages: list[list[int]] = []
         self.kernels: list[jit.Code] = []  # `code` has their addresses
         self.schedule(DIALECT)

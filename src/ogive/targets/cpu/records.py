@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+HUGE_BYTES = 4 << 20  # from which new memory asks for huge pages
+
 
 class Header(NamedTuple):
     """Followed by the stages."""

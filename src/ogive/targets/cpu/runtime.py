@@ -62,18 +62,20 @@ def pack(*words: int) -> bytes:
 
 
 SERIAL = pack(*Team(start=0, threads=1, grain=1, chunks=1))
-OWN_GRAIN = 250_000  # waking a thread takes some microseconds
+_OWN_GRAIN = 250_000  # waking a thread takes some microseconds
+_AWAKE_GRAIN = 40_000
 
 
 def team_for(cost: int) -> bytes:
-    """The team for a plan of this cost, where the caller has none to lend."""
-    return own_team(thread_limit() if cost >= 2 * OWN_GRAIN else 1)
+    """The team for a plan of this cost, where the caller has none to lend. Threads that the whole
+    plan is worth stay awake for its small stages too."""
+    return own_team(max(1, min(thread_limit(), cost // _OWN_GRAIN)), _AWAKE_GRAIN)
 
 
-def own_team(threads: int) -> bytes:
+def own_team(threads: int, grain: int = _OWN_GRAIN) -> bytes:
     if threads == 1:
         return SERIAL
-    return pack(*Team(native_function("pool", "share"), threads, OWN_GRAIN, 8, pool=_pool()))
+    return pack(*Team(native_function("pool", "share"), threads, grain, 8, pool=_pool()))
 
 
 @functools.cache
@@ -110,4 +112,4 @@ def _thread_functions() -> list[Any]:
 
 def openmp_team(parallel: int, rank: int, threads: int) -> bytes:
     """The OpenMP threads of a framework, which are awake between its operations."""
-    return pack(*Team(parallel, threads, grain=40_000, chunks=4, least_chunk=200_000, rank=rank))
+    return pack(*Team(parallel, threads, _AWAKE_GRAIN, chunks=4, least_chunk=200_000, rank=rank))

@@ -19,9 +19,8 @@ Run = Callable[[Sequence[int], bytes], None]  # on addresses and a team
 
 
 class ChainCall:
-    """The addresses are those of y or its cotangent, of what is kept if there is an activation, of
-    x, of the parameters, and of any masks. A backward pass also takes those of the gradients that
-    are wanted."""
+    """The addresses are those of y or its cotangent, of what is kept, of x, of the parameters, and
+    of any masks. A backward pass also takes those of the gradients that are wanted."""
 
     def __init__(self, chain: Chain, sizes: passes.Sizes) -> None:
         self._chain, self._sizes = chain, sizes
@@ -64,8 +63,8 @@ class ChainCall:
 
         operands = passes.Operands(
             numbers=[Address(Place.VALUE, i) for i in range(len(numbers))],
-            y=(y := next(pointers)),
-            kept=next(pointers) if chain.activation else y,
+            y=next(pointers),
+            kept=next(pointers),
             x=next(pointers),
             parameters=layers(),
             masks=next(pointers) if chain.has_masks else None,

@@ -10,7 +10,7 @@ from ogive.graph.program import Shape
 
 _MOST_WIDTH, _MOST_FAN_IN = 1 << 12, 1 << 16  # which bound a plan's length and a sum's error
 # Beyond these, a layer's time goes to its products, and a framework's are better tuned.
-_MOST_PRODUCTS, _MOST_SAMPLES = 1 << 24, 128
+_MOST_PRODUCTS, _MOST_SAMPLES = 1 << 24, 512
 
 
 def fits(shape: Shape, width: int, holds: Callable[[Any], bool] = bool) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ogive.graph.program import Program
 from ogive.targets.cpu.plan import Plan, record
-from ogive.targets.cpu.records import Branch, Slot, Stage
+from ogive.targets.cpu.records import HUGE_BYTES, Branch, Slot, Stage
 from ogive.targets.geometry import Layout
 from ogive.targets.planner import Place
 
@@ -65,6 +65,13 @@ class Linked:
                 else:  # and an output is no longer a whole new array
                     words[at : at + 4] = *arguments[position].after(offset), 0
             self._stages.append(words)
+
+    def add_new(self, array: Address, size: int) -> None:
+        """Say that an argument is new memory, so that a large one gets huge pages."""
+        if size >= HUGE_BYTES and not array.offset:
+            slot = Slot(*array, size, 0, 0, 0)
+            stage = Stage(len(Stage._fields) + len(slot), kernel=0, cost=0, operands=1, parts=0)
+            self._stages.append([*stage, *slot])
 
     def share(self, tasks: Sequence[Task], threads: int) -> None:
         """Append what these tasks add, in as many branches of a fork as there are threads."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import abc
+import operator
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import cache, partial, reduce
 from typing import NamedTuple
 
 from ogive.graph.chain import Chain
@@ -12,7 +13,8 @@ from ogive.graph.node import var
 from ogive.graph.program import Program, program
 from ogive.targets import geometry
 from ogive.targets.cpu.chains.linked import Address, Linked, Task, cut
-from ogive.targets.cpu.chains.unit_layer import UnitLayer, add_sum
+from ogive.targets.cpu.chains.matrices import Matrix
+from ogive.targets.cpu.chains.unit_layer import COPY, UnitLayer
 from ogive.targets.geometry import ITEM_SIZES, NUMBER, Layout
 
 _MOST_PRODUCTS_TO_SHARD = 1 << 22  # in a layer
@@ -54,6 +56,8 @@ class Pass(abc.ABC):
         shares = cut(len(self._parts), min(sizes.threads, len(self._parts)))
         self._shards = [range(self._parts[n[0]].start, self._parts[n[-1]].stop) for n in shares]
         self._tables = chain.tables(sizes.is_training)
+        kept = chain.kept_size(sizes.batch, sizes.width, sizes.depth, sizes.is_training)
+        self._kept_bytes = kept * ITEM_SIZES[sizes.dtype]
 
     def linked(self) -> Linked:
         self._add_stages()
@@ -65,12 +69,24 @@ class Pass(abc.ABC):
     def _in_shards(self, add: Callable[[range], None]) -> None:
         self._linked.share([partial(add, rows) for rows in self._shards], self._sizes.threads)
 
-    def _layer(self, layer: int, rows: range) -> UnitLayer:
+    def _layer(self, layer: int, *, is_whole: bool = False) -> UnitLayer:
+        """For a shard, unless it `is_whole`."""
+        factors = self._kept.after(self._kept_bytes - (self._sizes.depth - layer) * self._row)
+        return UnitLayer(
+            self._linked,
+            self._like_weights(layer, self._parameters[layer][0]),
+            Matrix(self._dense(1, self._sizes.width), factors).T,
+            self._sizes.threads if is_whole or len(self._shards) == 1 else 1,
+        )
+
+    def _like_weights(self, layer: int, array: Address) -> Matrix:
         order = (0, 1) if self._chain.outputs_first else (1, 0)
-        weight = geometry.dense(self._sizes.dtype, (self._sizes.width, self._fan_in(layer)), order)
-        threads = self._sizes.threads if len(self._shards) == 1 else 1
-        place = self._parameters[layer][0]
-        return UnitLayer(self._linked, self._chain.unit, (weight, place), len(rows), threads)
+        shape = self._sizes.width, self._fan_in(layer)
+        return Matrix(geometry.dense(self._sizes.dtype, shape, order), array)
+
+    def _samples(self, array: Address, columns: int = 0) -> Matrix:
+        """As wide as a layer's output, unless told."""
+        return Matrix(self._dense(self._sizes.batch, columns or self._sizes.width), array)
 
     def _add_activation(
         self,
@@ -101,10 +117,8 @@ class Pass(abc.ABC):
         before = self._sizes.batch * layer if self._sizes.is_training else 0
         return self._table(self._tables).after(before * self._row)
 
-    def _at(self, array: Address, rows: range, columns: int = 0) -> Address:
-        """The first of these samples, in an array as wide as a layer's output unless told."""
-        item = ITEM_SIZES[self._sizes.dtype]
-        return array.after(rows.start * (columns or self._sizes.width) * item)
+    def _at(self, array: Address, rows: range) -> Address:
+        return array.after(rows.start * self._row)
 
     def _fan_in(self, layer: int) -> int:
         return self._sizes.width if layer else self._sizes.fan_in
@@ -117,7 +131,7 @@ class Gather(Pass):
     """Copies the arrays to their tables, so that one call finds all per-channel values."""
 
     def _add_stages(self) -> None:
-        copy = self._linked.plan(program(1, [var(0)]), self._dense(self._sizes.width))
+        copy = self._linked.plan(COPY, self._dense(self._sizes.width))
         for layer, (_, *arrays) in enumerate(self._parameters):
             for i, array in enumerate(arrays):
                 self._linked.add(copy, array, self._table(i, layer))
@@ -127,17 +141,23 @@ class Forward(Pass):
     """The layers, once the tables are complete."""
 
     def _add_stages(self) -> None:
+        self._linked.add_new(self._kept, self._kept_bytes)
+        self._linked.add_new(self._y, self._sizes.batch * self._row)
+        if len(self._shards) > 1:  # which all need the same norms
+            tasks = [self._layer(layer).add_norms for layer in range(self._sizes.depth)]
+            self._linked.share(tasks, self._sizes.threads)
         self._in_shards(self._add_layers)
 
     def _add_layers(self, rows: range) -> None:
-        x, y = self._at(self._x, rows, self._sizes.fan_in), self._at(self._y, rows)
         for layer in range(self._sizes.depth):
-            product = self._at(self._input_of_activation(layer), rows) if self._tables else y
-            self._layer(layer, rows).add_forward(x, product)
+            x = self._samples(self._y if layer else self._x, self._fan_in(layer))
+            product = self._samples(self._input_of_activation(layer) if self._tables else self._y)
+            if len(self._shards) == 1:  # now, as that brings the weights into the cache
+                self._layer(layer).add_norms()
+            self._layer(layer).add_forward(x.rows(rows), product.rows(rows))
             if self._tables:
                 stage = self._chain.stages(self._sizes.is_training).forward
-                self._add_activation(stage, layer, rows, [], [y])
-            x = y
+                self._add_activation(stage, layer, rows, [], [self._at(self._y, rows)])
 
 
 class WholeForward(Gather, Forward):
@@ -171,7 +191,8 @@ class Backward(Pass):
             for layer in layers if len(self._parts) > 1 else ():
                 terms = zip(*(self._sums(layer, part) for part in self._parts), strict=True)
                 for each, total in zip(terms, self._gradients[layer][1:], strict=True):
-                    add_sum(self._linked, self._dense(self._sizes.width), each, total)
+                    layouts = [self._dense(self._sizes.width)] * len(each)
+                    self._linked.add(self._linked.plan(_sum(len(each)), *layouts), *each, total)
             # A layer's input is known again only when the layer below it has been gone through.
             ready = range(min(top + 1, depth - 1), layers[-1] or -1, -1)
             tasks = [task for layer in ready for task in self._tasks_to_weight(layer)]
@@ -189,14 +210,18 @@ class Backward(Pass):
                     results = [slope, *self._sums(layer, part), y]
                     self._add_activation(stage, layer, part, [self._at(given, part)], results)
             if result := passed_on if layer else self._to_x:
-                self._layer(layer, rows).add_to_input(
-                    self._at(self._slope(layer), rows), self._at(result, rows, self._fan_in(layer))
+                self._layer(layer).add_to_input(
+                    self._samples(self._slope(layer)).rows(rows),
+                    self._samples(result, self._fan_in(layer)).rows(rows),
                 )
 
     def _tasks_to_weight(self, layer: int) -> list[Task]:
-        x = self._output(layer - 1) if layer else self._x
-        whole = self._layer(layer, range(self._sizes.batch))
-        return whole.tasks_to_weight(x, self._slope(layer), self._gradients[layer][0])
+        return self._layer(layer, is_whole=True).tasks_to_weights(
+            self._samples(self._output(layer - 1) if layer else self._x, self._fan_in(layer)),
+            self._samples(self._input_of_activation(layer)) if self._tables else None,
+            self._samples(self._slope(layer)),
+            self._like_weights(layer, self._gradients[layer][0]),
+        )
 
     def _slope(self, layer: int) -> Address:
         """The cotangent of a layer's product."""
@@ -229,7 +254,12 @@ def _parts(sizes: Sizes) -> list[range]:
     """Those of the batch that have sums of their own. A shard has one or more. They do not depend
     on the number of threads, and so neither do the results."""
     _, batch, _, width, depth, *_ = sizes
-    # Each shard normalizes all the weights again, while a wide layer's threads would share that.
+    # Each shard copies all the weights again, while a wide layer's threads would share that.
     fewest = 16 if width <= _NARROW else width // 2
     gains = depth > 1 and fewest <= batch <= _MOST_PRODUCTS_TO_SHARD // width**2
     return cut(batch, 1 if not gains else 2 if batch < 256 else 4)
+
+
+@cache
+def _sum(count: int) -> Program:
+    return program(count, [reduce(operator.add, map(var, range(count)))])

@@ -1,162 +1,159 @@
-"""The stages of x @ unit(weight).T and of its gradients, for `Linked`.
+"""The stages of x @ UNIT(weights).T and of its gradients, for `Linked`.
 
-The weights go a block of rows at a time. A block's unit weights are made in the cache and used
-there, so they cause no traffic to memory. A row has one output's weights. In Flax, its entries are
-not neighbours in memory.
+A fast product copies its second factor into the cache, a block at a time. Here that copy also
+multiplies by the inverse norms, so unit weights cost little more than raw ones, and are not stored.
 """
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
-from functools import cache, partial, reduce
+from functools import partial
 from math import ceil
 
+from ogive.graph.chain import INVERSE_NORM
 from ogive.graph.node import var
+from ogive.graph.ops import row_sum
 from ogive.graph.program import ROW, Program, program
-from ogive.targets import geometry
+from ogive.graph.walk import rewrite
 from ogive.targets.cpu.chains import matrices
-from ogive.targets.cpu.chains.linked import Address, Linked, Task, cut
-from ogive.targets.geometry import ITEM_SIZES, Layout
+from ogive.targets.cpu.chains.linked import Linked, Task
+from ogive.targets.cpu.chains.matrices import FEW_TERMS, Matrix
 
-_BLOCK_ENTRIES = 1 << 14
-_BLOCK_STEP = 32  # rows, which fill a product's vectors
+# The rows and columns of a block of a second factor. Its side along memory is long.
+_BLOCK, _TRANSPOSED_BLOCK, _BLOCK_OF_SAMPLES = (256, 256), (512, 64), (128, 256)
+_FEWEST_TO_SHARE = 1 << 14  # weights in a task
 _FEW_SAMPLES = 2  # for which it does not pay to transpose the weights
-_MOST_PARTS = 8  # of a sum over the blocks. They do not depend on the number of threads.
+
+COPY = program(1, [var(0)])
+_SCALED = program(2, [var(0) * var(1)])
+_ROW_DOTS = program(3, [var(0) * var(1)], [2])
+_SCALED_DOTS = program(3, [var(0) * var(1) * var(2)], [ROW])
+# From the unit weights' gradient, the weights, their inverse norms, and that gradient's component
+# along each row of unit weights.
+_TO_WEIGHTS = (var(0) - var(1) * var(2) * var(3)) * var(2)
+_TO_ROWS = program(3, rewrite([_TO_WEIGHTS], replace={var(3): row_sum(var(0) * var(1)) * var(2)}))
 
 
 class UnitLayer:
-    """For `batch` samples in C order. Its blocks are shared out among up to this many `threads`."""
+    """`weights` has a row for each output, in either order in memory, and `factors` is the column
+    of their inverse norms. Other matrices have a row for each sample, and are in C order."""
 
-    def __init__(
-        self,
-        linked: Linked,
-        unit: Program,
-        weight: tuple[Layout, Address],
-        batch: int,
-        threads: int,
-    ) -> None:
-        self._linked, self._unit, self._threads = linked, unit, threads
-        (self._dtype, (self._width, self._fan_in), self._strides, _), self._weight = weight
-        self._is_by_rows = self._strides[1] == 1
-        self._item = ITEM_SIZES[self._dtype]
-        self._x, self._y = self._dense(batch, self._fan_in), self._dense(batch, self._width)
-        step = _BLOCK_STEP * max(1, _BLOCK_ENTRIES // (_BLOCK_STEP * self._fan_in))
-        rows = range(self._width)
-        self._blocks = [rows[start : start + step] for start in rows[::step]]
+    def __init__(self, linked: Linked, weights: Matrix, factors: Matrix, threads: int) -> None:
+        self._linked, self._threads = linked, threads
+        self._weights, self._factors = weights, factors
+        self._spread = factors.repeated(weights.shape[1])
+        self._column_bytes = factors.shape[0] * factors.strides[0]
 
-    def add_forward(self, x: Address, y: Address) -> None:
-        def one_by_one(rows: range) -> None:
-            layouts = self._stored(rows), self._dense(1, self._fan_in)
-            plan = self._linked.plan(_dot(self._unit), *layouts)
-            for sample in range(self._x.shape[0]):
-                own, result = (
-                    array.after(sample * length * self._item)
-                    for array, length in ((x, self._fan_in), (y, self._width))
-                )
-                weights = self._rows(self._weight, rows)
-                self._linked.add(plan, weights, own, self._columns(result, rows))
+    def add_norms(self) -> None:
+        squares = self._factors._replace(at=self._linked.room("squares", self._column_bytes))
+        self._add(_ROW_DOTS, [self._weights, self._weights, squares], squares)
+        self._add(INVERSE_NORM, [squares], self._factors)
 
-        def together(rows: range) -> None:
-            layout, unit = self._add_unit(rows, is_by_rows=False)
-            product = matrices.product(self._x, layout, row_length=self._width)
-            self._linked.add(product, x, unit, self._columns(y, rows))
+    def add_forward(self, x: Matrix, y: Matrix) -> None:
+        self._add_product(x, self._weights.T, self._spread.T, y)
 
-        add = one_by_one if self._is_by_rows and self._x.shape[0] <= _FEW_SAMPLES else together
-        self._linked.share([partial(add, rows) for rows in self._blocks], self._threads)
+    def add_to_input(self, cotangent: Matrix, result: Matrix) -> None:
+        self._add_product(cotangent, self._weights, self._spread, result)
 
-    def add_to_input(self, cotangent: Address, result: Address) -> None:
-        def add(numbers: range, total: Address) -> None:
-            for number in numbers:
-                rows = self._blocks[number]
-                layout, unit = self._add_unit(rows, is_by_rows=True)
-                part, at = self._add_part(cotangent, rows)
-                product = matrices.product(part, layout, adds=number > numbers.start)
-                self._linked.add(product, at, unit, total)
+    def tasks_to_weights(
+        self, x: Matrix, y: Matrix | None, cotangent: Matrix, result: Matrix
+    ) -> list[Task]:
+        """Those of several layers can be shared out together.
 
-        groups = cut(len(self._blocks), min(_MOST_PARTS, ceil(len(self._blocks) / 2)))
-        if len(groups) == 1:
-            return add(groups[0], result)
-        parts = [self._linked.room(i, self._x.size * self._item) for i in range(len(groups))]
-        tasks = [partial(add, *each) for each in zip(groups, parts, strict=True)]
+        The gradient loses its component along each row of unit weights. That is a sum over the
+        row, or over y's samples. Only the latter serves weights that are not in C order.
+        """
+        if y is not None and (not result.is_by_rows or x.shape[0] < x.shape[1]):
+            return self._tasks_with_outputs(x, y, cotangent, result)
+
+        def add(outputs: range) -> None:
+            weights = self._weights.rows(outputs)
+            to_unit = matrices.room(self._linked, "to unit", weights)
+            self._add_outer(cotangent.columns(outputs), x, to_unit)
+            self._add(
+                _TO_ROWS, [to_unit, weights, self._factors.rows(outputs)], result.rows(outputs)
+            )
+
+        # Each task copies x, but its part of the gradient should stay in the cache.
+        longest = min(_BLOCK[0], 32 * ceil(x.shape[0] / 8))
+        return [partial(add, strip) for strip in self._strips(result, longest)]
+
+    def _tasks_with_outputs(
+        self, x: Matrix, y: Matrix, cotangent: Matrix, result: Matrix
+    ) -> list[Task]:
+        along = self._factors._replace(at=self._linked.reserve(self._column_bytes))
+        a, b = cotangent, x
+        stored = [result, self._weights, self._spread, along.repeated(x.shape[1])]
+        if not result.is_by_rows:
+            a, b, stored = b, a, [each.T for each in stored]
+        strips = self._strips(stored[0], _BLOCK[0])
+        add_along = partial(self._add, _ROW_DOTS, [cotangent.T, y.T, along], along)
+
+        def add(strip: range) -> None:
+            if len(strips) == 1:
+                add_along()
+            self._add_outer(a.columns(strip), b, *(each.rows(strip) for each in stored))
+
+        if len(strips) > 1:
+            add_along()
+        return [partial(add, strip) for strip in strips]
+
+    def _add_product(self, a: Matrix, b: Matrix, factors: Matrix, result: Matrix) -> None:
+        """a @ (b · factors). Threads share out strips of the result's columns."""
+        samples, inner = a.shape
+        depth, width = _BLOCK if b.is_by_rows else _TRANSPOSED_BLOCK
+
+        def one_by_one(b: Matrix, factors: Matrix, result: Matrix) -> None:
+            for sample in _steps(samples, 1):
+                self._add(_SCALED_DOTS, [b.T, factors.T, a.rows(sample)], result.rows(sample).T)
+
+        def together(b: Matrix, factors: Matrix, result: Matrix) -> None:
+            for part in _steps(inner, depth):
+                block, scale = b.rows(part), factors.rows(part)
+                unit = matrices.room(self._linked, "b", block)
+                if b.is_by_rows:
+                    self._add(_SCALED, [block, scale], unit)
+                else:
+                    matrices.add_transpose(self._linked, block.T, scale.T, unit)
+                matrices.add_product(self._linked, a.columns(part), unit, result, part.start > 0)
+
+        add = one_by_one if samples <= _FEW_SAMPLES and not b.is_by_rows else together
+        tasks = [
+            partial(add, b.columns(strip), factors.columns(strip), result.columns(strip))
+            for strip in self._strips(b.T, width)
+        ]
         self._linked.share(tasks, self._threads)
-        add_sum(self._linked, self._x, parts, result)
 
-    def tasks_to_weight(self, x: Address, cotangent: Address, result: Address) -> list[Task]:
-        """One for each block. Those of several layers can be shared out together."""
+    def _add_outer(self, a: Matrix, b: Matrix, result: Matrix, *others: Matrix) -> None:
+        """a.T @ b, which with `others` goes through `_TO_WEIGHTS`."""
+        (samples, columns), (depth, width) = b.shape, _BLOCK_OF_SAMPLES
+        for part in _steps(samples, depth):
+            left = self._close_together("a", a.rows(part)).T
+            for strip in _steps(columns, columns if samples <= FEW_TERMS else width):
+                right = self._close_together("b", b.rows(part).columns(strip))
+                operands = left, right, result.columns(strip), part.start > 0
+                last = [each.columns(strip) for each in others if part.stop == samples]
+                matrices.add_product(self._linked, *operands, _TO_WEIGHTS if last else var(0), last)
 
-        def add(rows: range) -> None:
-            own, other = self._add_part(cotangent, rows), (self._x, x)
-            (a, at_a), (b, at_b) = (own, other) if self._is_by_rows else (other, own)
-            to_unit, stored = self._room("unit"), self._stored(rows)
-            self._linked.add(
-                matrices.product(a.moveaxis(0, 1), b, row_length=max(self._block(rows).strides)),
-                at_a,
-                at_b,
-                to_unit,
-            )
-            vjp = self._linked.plan(
-                self._unit.vjp((True,)), stored, self._block(rows), outputs=(stored,)
-            )
-            self._linked.add(vjp, self._rows(self._weight, rows), to_unit, self._rows(result, rows))
+    def _close_together(self, name: str, block: Matrix) -> Matrix:
+        """A copy, if its rows are many and far apart."""
+        if block.shape[0] <= FEW_TERMS or block.layout.strides[0] <= 128:
+            return block
+        copy = matrices.room(self._linked, name, block)
+        self._add(COPY, [block], copy)
+        return copy
 
-        return [partial(add, rows) for rows in self._blocks]
+    def _add(self, source: Program, inputs: Sequence[Matrix], result: Matrix) -> None:
+        layouts, addresses = zip(*inputs, strict=True)
+        plan = self._linked.plan(source, *layouts, outputs=(result.layout,))
+        self._linked.add(plan, *addresses, result.at)
 
-    def _add_unit(self, rows: range, *, is_by_rows: bool) -> tuple[Layout, Address]:
-        """A block's unit weights or their transpose, as the second factor of a product."""
-        block, unit = self._block(rows), self._room("unit")
-        plan = self._linked.plan(self._unit, self._stored(rows), outputs=(block,))
-        self._linked.add(plan, self._rows(self._weight, rows), unit)
-        layout = block if self._is_by_rows else block.moveaxis(0, 1)
-        if is_by_rows == self._is_by_rows:
-            return layout, unit
-        transpose, layout = matrices.transpose(layout)
-        self._linked.add(transpose, unit, self._room("transposed"))
-        return layout, self._room("transposed")
-
-    def _add_part(self, cotangent: Address, rows: range) -> tuple[Layout, Address]:
-        """A block's columns of the cotangent, side by side, where a product reads them faster."""
-        part = self._y._replace(shape=(self._y.shape[0], len(rows)))
-        if len(self._blocks) == 1:
-            return part, cotangent
-        copy = self._linked.plan(_sum(1), part)
-        room = self._linked.room("part", part.size * self._item)
-        self._linked.add(copy, self._columns(cotangent, rows), room)
-        return copy.outputs[0], room
-
-    def _room(self, name: str) -> Address:
-        return self._linked.room(name, matrices.padded_bytes(self._block(self._blocks[0])))
-
-    def _stored(self, rows: range) -> Layout:
-        return Layout(self._dtype, (len(rows), self._fan_in), self._strides)
-
-    def _block(self, rows: range) -> Layout:
-        """The same in a room."""
-        if self._is_by_rows:
-            return matrices.padded(self._stored(rows))
-        return matrices.padded(self._stored(rows).moveaxis(0, 1)).moveaxis(0, 1)
-
-    def _dense(self, *shape: int) -> Layout:
-        return geometry.dense(self._dtype, shape, (0, 1))
-
-    def _rows(self, matrix: Address, rows: range) -> Address:
-        return matrix.after(rows.start * self._strides[0] * self._item)
-
-    def _columns(self, y: Address, rows: range) -> Address:
-        return y.after(rows.start * self._item)
+    def _strips(self, weights: Matrix, longest: int) -> list[range]:
+        """Of its rows. They cut no sum, so results do not depend on the number of threads."""
+        length, other = weights.shape
+        step = max(length / self._threads, _FEWEST_TO_SHARE / other)
+        return _steps(length, min(longest, 32 * ceil(step / 32)))
 
 
-def add_sum(linked: Linked, layout: Layout, terms: Sequence[Address], result: Address) -> None:
-    flat = Layout(layout.dtype, (layout.size,), (1,))
-    linked.add(linked.plan(_sum(len(terms)), *[flat] * len(terms)), *terms, result)
-
-
-@cache
-def _dot(unit: Program) -> Program:
-    """(weights, a sample) → its outputs, with no unit weights stored at all."""
-    return program(2, [unit.outputs[0] * var(1)], [ROW])
-
-
-@cache
-def _sum(count: int) -> Program:
-    return program(count, [reduce(operator.add, map(var, range(count)))])
+def _steps(length: int, step: int) -> list[range]:
+    return [range(length)[start : start + step] for start in range(0, length, step)]

@@ -37,6 +37,8 @@ def run(plan: int, arguments: int, team: int) -> int:
     memory = call(header[HEADER.malloc], header[HEADER.scratch_bytes] + CACHE_LINE, 0, 0, 0)
     if memory == 0:
         return 1
+    if header[HEADER.scratch_bytes] >= records.HUGE_BYTES:
+        _ask_for_huge_pages(plan, memory, header[HEADER.scratch_bytes])
     job_address = on_stack(JOB_WORDS)
     job = words(job_address)
     job[JOB_PLAN], job[JOB_ARGUMENTS], job[JOB_TEAM] = plan, arguments, team
@@ -44,6 +46,14 @@ def run(plan: int, arguments: int, team: int) -> int:
     _in_turn(job_address, plan + 8 * len(HEADER), header[HEADER.stages], words(team)[TEAM.threads])
     call(header[HEADER.free], memory, 0, 0, 0)
     return 0
+
+
+@register_jitable(error_model="numpy")
+def _ask_for_huge_pages(plan: int, address: int, size: int) -> None:
+    """With them, writing to new memory takes 512 times fewer page faults."""
+    header, first = words(plan), (address + PAGE - 1) & -PAGE
+    if header[HEADER.madvise]:
+        call(header[HEADER.madvise], first, size - 2 * PAGE, MADV_HUGEPAGE, 0)
 
 
 @register_jitable(error_model="numpy")
@@ -56,16 +66,9 @@ def _in_turn(job_address: int, address: int, stages: int, most_threads: int) -> 
         outer = stage[STAGE.outer_loops]
         for k in range(stage[STAGE.operands]):
             slot = words(address + 8 * (len(STAGE) + outer + k * (len(SLOT) + outer)))
-            if slot[SLOT.fresh_bytes] and header[HEADER.madvise]:
-                # With huge pages, writing to new memory takes 512 times fewer page faults.
-                first = (words(arguments)[slot[SLOT.position]] + PAGE - 1) & -PAGE
-                call(
-                    header[HEADER.madvise],
-                    first,
-                    slot[SLOT.fresh_bytes] - 2 * PAGE,
-                    MADV_HUGEPAGE,
-                    0,
-                )
+            if slot[SLOT.fresh_bytes]:
+                array = words(arguments)[slot[SLOT.position]]
+                _ask_for_huge_pages(job[JOB_PLAN], array, slot[SLOT.fresh_bytes])
 
         parts, size = stage[STAGE.parts], stage[STAGE.totals_size]
         totals = doubles(job[JOB_SCRATCH] + stage[STAGE.totals_offset])
