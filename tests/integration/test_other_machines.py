@@ -7,7 +7,9 @@ import math
 import os
 import re
 import shutil
+import threading
 import time
+from functools import partial
 
 import jax
 import numpy as np
@@ -135,8 +137,8 @@ class Xla:
         self.call(self.struct(168, self.struct(32, 1, 0, metadata), self.api))
         return answer[3] & 0xFFFFFFFF, answer[3] >> 32
 
-    def doubled(self, frame=168, arguments=40, count=1, buffer=48):
-        x, y = np.array([1.0, 2.0]), np.zeros(2)
+    def doubled(self, frame=168, arguments=40, count=1, buffer=48, x=(1.0, 2.0)):
+        x, y = np.array(x), np.zeros(len(x))
         given, wanted = (self.struct(self.struct(buffer, 0, 12, a.ctypes.data)) for a in (x, y))
         lists = arguments, 0, count, 0, given, 40, 0, 1, 0, wanted
         self.call(self.struct(frame, 0, self.api, 0, 3, *lists))
@@ -156,6 +158,65 @@ def test_the_handler_refuses_structs_of_other_sizes(change):
     assert (caller.doubled(), caller.errors) == ([2, 4], [])
     assert caller.doubled(**change) == [0, 0]
     assert "layout that is not known" in caller.errors[0]
+
+
+class Lender(Xla):
+    """The same, for a call that is worth several threads."""
+
+    def __init__(self, schedule, size):
+        super().__init__()
+        self.handler.assign(Plan(program(1, [2 * var(0)]), [dense("float64", (1 << 20,), [0])]))
+        self.destroyed, on_words = (
+            [],
+            ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.POINTER(ctypes.c_int64)),
+        )
+        task = ctypes.CFUNCTYPE(None, ctypes.c_int64)
+        self.held += [
+            on_words(lambda fields: self.destroyed.append(fields[2]) or 0),
+            on_words(lambda fields: schedule(partial(task(fields[3]), fields[4]))),
+        ]
+        destroy, schedule_at = map(runtime.address_of, self.held[-2:])
+        self.api = self.struct(size, *[0] * 7, destroy, *[0] * 8, schedule_at)
+
+
+@pytest.mark.parametrize(
+    "way", ["at once", "in a thread", "after the call", "refused", "not known"]
+)
+def test_a_call_is_right_however_xla_lends_its_threads(way, monkeypatch):
+    monkeypatch.setattr(runtime, "thread_limit", lambda: 3)
+    threads = []
+
+    def schedule(task):
+        threads.append(threading.Thread(target=task))
+        {"at once": task, "in a thread": threads[-1].start}.get(way, lambda: None)()
+        return 77 if way == "refused" else 0
+
+    caller, x = Lender(schedule, 136 if way == "not known" else 144), np.arange(2.0**20)
+    for _ in range(2):  # the second call finds the pool as the first did
+        assert caller.doubled(x=x) == (2 * x).tolist()
+        assert len(threads) == {"refused": 1, "not known": 0}.get(way, 2)
+        for thread in threads if way == "after the call" else ():
+            thread.start()
+        for thread in threads:
+            if thread.ident:
+                thread.join()
+        threads.clear()
+    assert caller.destroyed == [77, 77] * (way == "refused")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(processors.thread_limit() < 2, reason="it needs two processors")
+def test_jax_kernels_start_no_threads():
+    code = """
+import jax, psutil, ogive as og
+x = jax.numpy.linspace(-4, 4, 2**22)
+run = jax.jit(og.gelu).lower(x).compile()
+jax.jit(jax.nn.gelu)(x).block_until_ready()
+before = psutil.Process().num_threads()
+y = run(x).block_until_ready()
+print(psutil.Process().num_threads() <= before, abs(y - jax.nn.gelu(x, False)).max() < 1e-5)
+"""
+    assert run("-c", code) == "True True\n"
 
 
 def test_jax_warns_once_and_goes_on_if_xla_rejects_the_handler(monkeypatch):

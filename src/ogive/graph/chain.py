@@ -16,6 +16,7 @@ from ogive.memo import memoized
 
 # Of weights with a row for each output.
 UNIT = program(1, [var(0) * rows.inverse_norm(ops.row_sum(var(0) * var(0)))])
+UNIT_BY_COLUMNS = program(1, UNIT.outputs, row_depth=1)  # for weights that are stored transposed
 INVERSE_NORM = program(1, [rows.inverse_norm(var(0))])  # from a row's sum of squares
 
 

@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
 from ogive.frameworks.jax import compiled
-from ogive.graph.chain import INVERSE_NORM, UNIT, Apart, Chain, apart
+from ogive.graph.chain import INVERSE_NORM, UNIT, UNIT_BY_COLUMNS, Apart, Chain, apart
 from ogive.graph.program import Program
 from ogive.memo import recent
 
@@ -80,7 +80,8 @@ def forward(chain: Chain, is_training: bool) -> Callable[..., list[Array]]:
         assert chain.activation
         arrays, masks = arrays[: chain.arrays], arrays[-1] if chain.has_masks else None
         rows = [each if chain.outputs_first else each.mT for each in (first, others)]
-        first, others = (compiled(UNIT)(each)[0].mT for each in rows)
+        unit = compiled(UNIT if chain.outputs_first else UNIT_BY_COLUMNS)
+        first, others = (unit(each)[0].mT for each in rows)
         activations = with_moments(chain.activation, arrays, chain.numbers, x.dtype)
         linears = Partial(lambda w, h: h @ w, others)
         y, *products = scan(x @ first, activations, linears, masks, keeps=is_training)

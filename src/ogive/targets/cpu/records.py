@@ -83,10 +83,19 @@ class XlaContext(NamedTuple):
 
     run: int
     plan: int
-    team: int
+    team: int  # whose pool borrows threads
+    schedule: int  # as a `Loan` has it
     # Messages.
     out_of_memory: int
     unknown_layout: int
+
+
+class Loan(NamedTuple):
+    """What takes the place of a pool's address, for one call that borrows threads."""
+
+    pool: int
+    schedule: int  # a function (task, argument, lender) that gives 0 if task(argument) will run
+    lender: int
 
 
 class Pool(NamedTuple):
@@ -104,6 +113,7 @@ class Pool(NamedTuple):
     rounding: int  # room for a floating-point environment
     mutex: int
     condition: int
+    needed: int  # 0 sends helpers away at once. Calls that borrow threads count themselves here.
     busy: int = 0
     helpers: int = 0
     round: int = 0

@@ -66,25 +66,28 @@ _OWN_GRAIN = 250_000  # waking a thread takes some microseconds
 _AWAKE_GRAIN = 40_000
 
 
-def team_for(cost: int) -> bytes:
-    """The team for a plan of this cost, where the caller has none to lend. Threads that the whole
-    plan is worth stay awake for its small stages too."""
-    return own_team(max(1, min(thread_limit(), cost // _OWN_GRAIN)), _AWAKE_GRAIN)
+def team_for(cost: int, *, borrows: bool = False) -> bytes:
+    """The team for a plan of this cost, where the caller has no OpenMP threads. Those that the
+    whole plan is worth stay awake for its small stages too."""
+    threads = max(1, min(thread_limit(), cost // _OWN_GRAIN))
+    return own_team(threads, _AWAKE_GRAIN, borrows=borrows)
 
 
-def own_team(threads: int, grain: int = _OWN_GRAIN) -> bytes:
+def own_team(threads: int, grain: int = _OWN_GRAIN, *, borrows: bool = False) -> bytes:
     if threads == 1:
         return SERIAL
-    return pack(*Team(native_function("pool", "share"), threads, grain, 8, pool=_pool()))
+    share = native_function("pool", "share_with_borrowed" if borrows else "share")
+    return pack(*Team(share, threads, grain, 8, pool=_pool(borrows)))
 
 
 @functools.cache
-def _pool() -> int:
-    """The address of the process's pool. It is never freed, as its threads never end."""
+def _pool(borrows: bool) -> int:
+    """The address of one of the process's pools. It is never freed, as threads may still come."""
     functions = map(address_of, (*_thread_functions(), _LIBC.fegetenv, _LIBC.fesetenv))
     address = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(MALLOC)(1024)
-    objects = [address + 256, address + 512, address + 768]
-    pool = Pool(native_function("pool", "helper"), *functions, *objects)
+    objects = address + 256, address + 512, address + 768
+    helper = native_function("pool", "borrowed_helper" if borrows else "helper")
+    pool = Pool._make([helper, *functions, *objects, not borrows, *Pool._field_defaults.values()])
 
     def reset() -> None:
         ctypes.memmove(address, pack(*pool), 8 * len(pool))

@@ -41,7 +41,13 @@ class Handler:
         self.address = self._stub.address
 
     def assign(self, plan: Runnable) -> None:
-        parts = (plan.code, runtime.team_for(plan.cost), *_MESSAGES)
-        self._held = parts, plan.kernels
-        run = runtime.native_function("driver", "run")
-        self._context[:] = [run, *map(runtime.address_of, parts)]
+        team = runtime.team_for(plan.cost, borrows=True)
+        self._held = plan.code, plan.kernels, team
+        context = XlaContext(
+            runtime.native_function("driver", "run"),
+            runtime.address_of(plan.code),
+            runtime.address_of(team),
+            runtime.native_function("ffi", "schedule"),
+            *map(runtime.address_of, _MESSAGES),
+        )
+        self._context[:] = list(context)
