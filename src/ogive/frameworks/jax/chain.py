@@ -27,6 +27,7 @@ from ogive.targets import availability
 from ogive.targets.cpu.chains import limits
 from ogive.targets.cpu.processors import thread_limit
 
+_MOST_PRODUCTS = 1 << 31  # in a layer. It is high, as a scan copies its weights and outputs.
 _FEWEST_IN_TURN = 1 << 12  # entries that are kept. Smaller networks are quicker side by side.
 
 
@@ -44,7 +45,8 @@ def _gains(inputs: Sequence[Array]) -> bool:
     if not (is_alone and availability.KERNELS_ARE_ON and x.dtype in (jnp.float32, jnp.float64)):
         return False
     is_plain = all(type(each.size) is int and each.sharding.mesh.empty for each in types)
-    return is_plain and all(limits.fits(n, width) for n in (x.shape, (*x.shape[:-1], width)))
+    shapes = x.shape, (*x.shape[:-1], width)
+    return is_plain and all(limits.gains(n, width, _MOST_PRODUCTS) for n in shapes)
 
 
 def _scanned_forward(*inputs: Array, chain: Chain, is_training: bool) -> Sequence[Array]:

@@ -23,6 +23,7 @@ from ogive.graph.program import Program, Shape
 from ogive.targets.cpu.chains import limits
 from ogive.targets.geometry import dense
 
+_MOST_PRODUCTS = 1 << 24  # in a layer on a CPU
 # Beyond these a GPU is busy anyway, and to hold all layers' gradients at once takes much memory.
 _MOST_GPU_WIDTH, _MOST_GPU_ENTRIES = 1 << 10, 1 << 19
 _DTYPES = (torch.float32, torch.float64)
@@ -51,7 +52,7 @@ def gains(shape: Shape, width: int, device: torch.device) -> bool:
     if is_dynamo_compiling():  # a size that depends on data does not count as small
         from torch.fx.experimental.symbolic_shapes import guard_or_false as holds
     if not is_layered(device):
-        return limits.gains(shape, width, holds)
+        return limits.gains(shape, width, _MOST_PRODUCTS, holds)
     fits = width <= _MOST_GPU_WIDTH and limits.fits(shape, width, holds)
     return fits and holds(prod(shape[:-1]) * width <= _MOST_GPU_ENTRIES)
 

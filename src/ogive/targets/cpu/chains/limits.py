@@ -8,9 +8,9 @@ from typing import Any
 
 from ogive.graph.program import Shape
 
-_MOST_WIDTH, _MOST_FAN_IN = 1 << 12, 1 << 16  # which bound a plan's length and a sum's error
-# Beyond these, a layer's time goes to its products, and a framework's are better tuned.
-_MOST_PRODUCTS, _MOST_SAMPLES = 1 << 24, 512
+# These bound a plan's length, as each block of a product is a stage.
+_MOST_WIDTH, _MOST_FAN_IN, _MOST_SAMPLES = 1 << 12, 1 << 16, 1 << 15
+_FEW_SAMPLES = 512  # for which a framework's own steps for the unit weights cost much
 
 
 def fits(shape: Shape, width: int, holds: Callable[[Any], bool] = bool) -> bool:
@@ -18,7 +18,11 @@ def fits(shape: Shape, width: int, holds: Callable[[Any], bool] = bool) -> bool:
     return is_narrow and holds(shape[-1] <= _MOST_FAN_IN) and holds(prod(shape) > 0)
 
 
-def gains(shape: Shape, width: int, holds: Callable[[Any], bool] = bool) -> bool:
+def gains(
+    shape: Shape, width: int, most_products: int, holds: Callable[[Any], bool] = bool
+) -> bool:
+    """With more multiplications than that, and many samples, a framework does as well."""
     if not fits(shape, width, holds):
         return False
-    return holds(prod(shape) <= max(_MOST_PRODUCTS // width, _MOST_SAMPLES * shape[-1]))
+    samples = min(max(most_products // (width * shape[-1]), _FEW_SAMPLES), _MOST_SAMPLES)
+    return holds(prod(shape[:-1]) <= samples)

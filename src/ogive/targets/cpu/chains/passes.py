@@ -152,9 +152,9 @@ class Forward(Pass):
         for layer in range(self._sizes.depth):
             x = self._samples(self._y if layer else self._x, self._fan_in(layer))
             product = self._samples(self._input_of_activation(layer) if self._tables else self._y)
-            if len(self._shards) == 1:  # now, as that brings the weights into the cache
-                self._layer(layer).add_norms()
-            self._layer(layer).add_forward(x.rows(rows), product.rows(rows))
+            self._layer(layer).add_forward(
+                x.rows(rows), product.rows(rows), finds_norms=len(self._shards) == 1
+            )
             if self._tables:
                 stage = self._chain.stages(self._sizes.is_training).forward
                 self._add_activation(stage, layer, rows, [], [self._at(self._y, rows)])

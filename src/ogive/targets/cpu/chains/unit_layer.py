@@ -14,6 +14,7 @@ from ogive.graph.chain import INVERSE_NORM
 from ogive.graph.node import var
 from ogive.graph.ops import row_sum
 from ogive.graph.program import ROW, Program, program
+from ogive.graph.rows import inverse_norm
 from ogive.graph.walk import rewrite
 from ogive.targets.cpu.chains import matrices
 from ogive.targets.cpu.chains.linked import Linked, Task
@@ -26,8 +27,11 @@ _FEW_SAMPLES = 2  # for which it does not pay to transpose the weights
 
 COPY = program(1, [var(0)])
 _SCALED = program(2, [var(0) * var(1)])
-_ROW_DOTS = program(3, [var(0) * var(1)], [2])
+# The dot products of rows, which lie along memory or across it. The third input gives a shape.
+_DOTS_ALONG, _DOTS_ACROSS = (program(3, [var(0) * var(1)], [shape]) for shape in (ROW, 2))
 _SCALED_DOTS = program(3, [var(0) * var(1) * var(2)], [ROW])
+_DOTS_AND_SQUARES = program(2, [var(0) * var(1), var(0) * var(0)], [ROW, ROW])
+_OUTPUTS_AND_FACTORS = program(2, [var(0) * inverse_norm(var(1)), inverse_norm(var(1))])
 # From the unit weights' gradient, the weights, their inverse norms, and that gradient's component
 # along each row of unit weights.
 _TO_WEIGHTS = (var(0) - var(1) * var(2) * var(3)) * var(2)
@@ -44,13 +48,33 @@ class UnitLayer:
         self._spread = factors.repeated(weights.shape[1])
         self._column_bytes = factors.shape[0] * factors.strides[0]
 
-    def add_norms(self) -> None:
-        squares = self._factors._replace(at=self._linked.room("squares", self._column_bytes))
-        self._add(_ROW_DOTS, [self._weights, self._weights, squares], squares)
-        self._add(INVERSE_NORM, [squares], self._factors)
+    def add_norms(self, outputs: range | None = None) -> None:
+        outputs = outputs or range(self._weights.shape[0])
+        weights, factors = self._weights.rows(outputs), self._factors.rows(outputs)
+        squares = self._room("squares", factors)
+        source = _DOTS_ALONG if weights.is_by_rows else _DOTS_ACROSS
+        self._add(source, [weights, weights, squares], squares)
+        self._add(INVERSE_NORM, [squares], factors)
 
-    def add_forward(self, x: Matrix, y: Matrix) -> None:
-        self._add_product(x, self._weights.T, self._spread.T, y)
+    def add_forward(self, x: Matrix, y: Matrix, *, finds_norms: bool) -> None:
+        """To find them now brings the weights into the cache, and best a strip at a time."""
+
+        def in_one_reading(strip: range) -> None:
+            weights, factors = self._weights.rows(strip), self._factors.rows(strip)
+            sums = [self._room(name, factors) for name in ("dots", "squares")]
+            for sample in _steps(x.shape[0], 1):
+                self._add(_DOTS_AND_SQUARES, [weights, x.rows(sample)], *sums)
+                self._add(_OUTPUTS_AND_FACTORS, sums, y.rows(sample).T.rows(strip), factors)
+
+        if not self._weights.is_by_rows:
+            if finds_norms:
+                self.add_norms()
+            self._add_product(x, self._weights.T, self._spread.T, y)
+        elif x.shape[0] <= _FEW_SAMPLES:
+            strips = self._strips(self._weights, _BLOCK[0])
+            self._linked.share([partial(in_one_reading, n) for n in strips], self._threads)
+        else:
+            self._add_product(x, self._weights.T, self._spread.T, y, finds_norms)
 
     def add_to_input(self, cotangent: Matrix, result: Matrix) -> None:
         self._add_product(cotangent, self._weights, self._spread, result)
@@ -67,12 +91,10 @@ class UnitLayer:
             return self._tasks_with_outputs(x, y, cotangent, result)
 
         def add(outputs: range) -> None:
-            weights = self._weights.rows(outputs)
+            weights, factors = self._weights.rows(outputs), self._factors.rows(outputs)
             to_unit = matrices.room(self._linked, "to unit", weights)
             self._add_outer(cotangent.columns(outputs), x, to_unit)
-            self._add(
-                _TO_ROWS, [to_unit, weights, self._factors.rows(outputs)], result.rows(outputs)
-            )
+            self._add(_TO_ROWS, [to_unit, weights, factors], result.rows(outputs))
 
         # Each task copies x, but its part of the gradient should stay in the cache.
         longest = min(_BLOCK[0], 32 * ceil(x.shape[0] / 8))
@@ -87,7 +109,7 @@ class UnitLayer:
         if not result.is_by_rows:
             a, b, stored = b, a, [each.T for each in stored]
         strips = self._strips(stored[0], _BLOCK[0])
-        add_along = partial(self._add, _ROW_DOTS, [cotangent.T, y.T, along], along)
+        add_along = partial(self._add, _DOTS_ACROSS, [cotangent.T, y.T, along], along)
 
         def add(strip: range) -> None:
             if len(strips) == 1:
@@ -98,7 +120,9 @@ class UnitLayer:
             add_along()
         return [partial(add, strip) for strip in strips]
 
-    def _add_product(self, a: Matrix, b: Matrix, factors: Matrix, result: Matrix) -> None:
+    def _add_product(
+        self, a: Matrix, b: Matrix, factors: Matrix, result: Matrix, finds_norms: bool = False
+    ) -> None:
         """a @ (b · factors). Threads share out strips of the result's columns."""
         samples, inner = a.shape
         depth, width = _BLOCK if b.is_by_rows else _TRANSPOSED_BLOCK
@@ -117,12 +141,13 @@ class UnitLayer:
                     matrices.add_transpose(self._linked, block.T, scale.T, unit)
                 matrices.add_product(self._linked, a.columns(part), unit, result, part.start > 0)
 
-        add = one_by_one if samples <= _FEW_SAMPLES and not b.is_by_rows else together
-        tasks = [
-            partial(add, b.columns(strip), factors.columns(strip), result.columns(strip))
-            for strip in self._strips(b.T, width)
-        ]
-        self._linked.share(tasks, self._threads)
+        def add(strip: range) -> None:
+            if finds_norms:
+                self.add_norms(strip)
+            way = one_by_one if samples <= _FEW_SAMPLES and not b.is_by_rows else together
+            way(b.columns(strip), factors.columns(strip), result.columns(strip))
+
+        self._linked.share([partial(add, n) for n in self._strips(b.T, width)], self._threads)
 
     def _add_outer(self, a: Matrix, b: Matrix, result: Matrix, *others: Matrix) -> None:
         """a.T @ b, which with `others` goes through `_TO_WEIGHTS`."""
@@ -143,10 +168,13 @@ class UnitLayer:
         self._add(COPY, [block], copy)
         return copy
 
-    def _add(self, source: Program, inputs: Sequence[Matrix], result: Matrix) -> None:
-        layouts, addresses = zip(*inputs, strict=True)
-        plan = self._linked.plan(source, *layouts, outputs=(result.layout,))
-        self._linked.add(plan, *addresses, result.at)
+    def _room(self, name: str, column: Matrix) -> Matrix:
+        return column._replace(at=self._linked.room(name, self._column_bytes))
+
+    def _add(self, source: Program, inputs: Sequence[Matrix], *results: Matrix) -> None:
+        outputs = tuple(each.layout for each in results)
+        plan = self._linked.plan(source, *(each.layout for each in inputs), outputs=outputs)
+        self._linked.add(plan, *(each.at for each in (*inputs, *results)))
 
     def _strips(self, weights: Matrix, longest: int) -> list[range]:
         """Of its rows. They cut no sum, so results do not depend on the number of threads."""
