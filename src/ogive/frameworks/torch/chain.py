@@ -23,7 +23,7 @@ from ogive.graph.program import Program, Shape
 from ogive.targets.cpu.chains import limits
 from ogive.targets.geometry import dense
 
-_MOST_PRODUCTS = 1 << 24  # in a layer on a CPU
+_MOST_PRODUCTS = 1 << 27  # in a layer on a CPU
 # Beyond these a GPU is busy anyway, and to hold all layers' gradients at once takes much memory.
 _MOST_GPU_WIDTH, _MOST_GPU_ENTRIES = 1 << 10, 1 << 19
 _DTYPES = (torch.float32, torch.float64)

@@ -10,7 +10,7 @@ from ogive.graph.program import Shape
 
 # These bound a plan's length, as each block of a product is a stage.
 _MOST_WIDTH, _MOST_FAN_IN, _MOST_SAMPLES = 1 << 12, 1 << 16, 1 << 15
-_FEW_SAMPLES = 512  # for which a framework's own steps for the unit weights cost much
+_FEW_SAMPLES = 256  # for which a framework's own steps for the unit weights cost much
 
 
 def fits(shape: Shape, width: int, holds: Callable[[Any], bool] = bool) -> bool:
