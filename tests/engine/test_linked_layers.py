@@ -61,7 +61,8 @@ def drawn(chain, batch, fan_in, width, depth, dtype):
 
 def assert_close(results, expected):
     for result, exact in zip(results, expected, strict=True):
-        allowed = 100 * torch.finfo(result.dtype).eps * (exact.abs().max().item() or 1)
+        size = exact.abs().max().item() if exact.numel() > 1 else 10  # a lone weight's is 0
+        allowed = 100 * torch.finfo(result.dtype).eps * size
         torch.testing.assert_close(result.double(), exact, rtol=0, atol=allowed)
 
 
@@ -72,12 +73,23 @@ def test_any_size_is_right_with_the_same_bits_on_any_threads(kind, dtype):
     rng, chain = random.Random(0), CHAINS[kind]
     torch.manual_seed(0)
     for _ in range(25):
-        batch, width = (rng.choice([1, 2, 3, 7, 16, 33, 68, 131, 290, 530]) for _ in range(2))
+        width = rng.choice([1, 2, 3, 7, 16, 33, 68, 131, 290, 530])
+        batch = rng.choice([1, 2, 3, 7, 16, 33, 131, 290, 530, 1301])
         fan_in, depth = rng.choice([3, 4, 17, 64, 512, 700]), rng.randint(1, 1 + 2 * chain.arrays)
         case = chain, *drawn(chain, batch, fan_in, width, depth, dtype)
         results = natively(*case, threads=1)
         assert_close(results, by_torch(*case))
         assert all(map(torch.equal, results, natively(*case, threads=rng.choice([2, 3, 7]))))
+
+
+@pytest.mark.parametrize("kind", CHAINS)
+def test_a_long_batch_has_the_same_bits_in_turn_and_side_by_side(kind):
+    torch.manual_seed(0)
+    chain = CHAINS[kind]
+    case = chain, *drawn(chain, 701, 9, 150, 1 + 3 * chain.arrays, torch.float32)
+    results = natively(*case, threads=2)
+    assert_close(results, by_torch(*case))
+    assert all(map(torch.equal, results, natively(*case, threads=5)))
 
 
 @pytest.mark.parametrize("norm", [1e-15, 1e15])

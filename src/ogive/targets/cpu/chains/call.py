@@ -11,6 +11,7 @@ from ogive.graph.chain import Chain
 from ogive.targets.cpu import call
 from ogive.targets.cpu.call import Call
 from ogive.targets.cpu.chains import passes
+from ogive.targets.cpu.chains.backward import backward
 from ogive.targets.cpu.chains.linked import Address
 from ogive.targets.geometry import ITEM_SIZES
 from ogive.targets.planner import Place
@@ -24,7 +25,7 @@ class ChainCall:
 
     def __init__(self, chain: Chain, sizes: passes.Sizes) -> None:
         self._chain, self._sizes = chain, sizes
-        self.backward = functools.cache(functools.partial(self._runner, passes.Backward))
+        self.backward = functools.cache(functools.partial(self._runner, backward))
         self.forward = self._remembering() or self._runner(passes.WholeForward)
 
     def _remembering(self) -> Run | None:
@@ -52,7 +53,7 @@ class ChainCall:
 
         return run
 
-    def _runner(self, kind: type[passes.Pass], is_x_wanted: bool = False) -> Run:
+    def _runner(self, kind: Callable[..., passes.Pass], is_x_wanted: bool = False) -> Run:
         chain, numbers = self._chain, self._chain.numbers
         pointers = (Address(Place.POINTER, i) for i in itertools.count(len(numbers)))
 
@@ -69,7 +70,7 @@ class ChainCall:
             parameters=layers(),
             masks=next(pointers) if chain.has_masks else None,
             to_x=next(pointers) if is_x_wanted else None,
-            gradients=layers() if kind is passes.Backward else (),
+            gradients=layers() if kind is backward else (),
         )
         linked = kind(chain, self._sizes, operands).linked()
         code, count = linked.code(), next(pointers).position - len(numbers)

@@ -11,6 +11,7 @@ from ogive.graph.program import Shape
 # These bound a plan's length, as each block of a product is a stage.
 _MOST_WIDTH, _MOST_FAN_IN, _MOST_SAMPLES = 1 << 12, 1 << 16, 1 << 15
 _FEW_SAMPLES = 256  # for which a framework's own steps for the unit weights cost much
+_FEW_WEIGHTS = 1 << 17  # for which its steps between the products do
 
 
 def fits(shape: Shape, width: int, holds: Callable[[Any], bool] = bool) -> bool:
@@ -21,8 +22,9 @@ def fits(shape: Shape, width: int, holds: Callable[[Any], bool] = bool) -> bool:
 def gains(
     shape: Shape, width: int, most_products: int, holds: Callable[[Any], bool] = bool
 ) -> bool:
-    """With more multiplications than that, and many samples, a framework does as well."""
+    """A large layer with many samples and more multiplications than that is left to a BLAS."""
     if not fits(shape, width, holds):
         return False
-    samples = min(max(most_products // (width * shape[-1]), _FEW_SAMPLES), _MOST_SAMPLES)
-    return holds(prod(shape[:-1]) <= samples)
+    weights = width * shape[-1]
+    samples = _MOST_SAMPLES if holds(weights <= _FEW_WEIGHTS) else most_products // weights
+    return holds(prod(shape[:-1]) <= max(samples, _FEW_SAMPLES))

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from ogive.graph.chain import Chain
 from ogive.targets.cpu.chains import passes
+from ogive.targets.cpu.chains.backward import backward
 from ogive.targets.cpu.chains.linked import Address
 from ogive.targets.cpu.xla import Runnable
 from ogive.targets.geometry import ITEM_SIZES
@@ -32,7 +33,7 @@ def runnable(chain: Chain, sizes: passes.Sizes, is_backward: bool, is_x_wanted: 
         to_x if is_x_wanted else None,
         _by_layer(gradients, sizes),
     )
-    kind = passes.Backward if is_backward else passes.WholeForward
+    kind = backward if is_backward else passes.WholeForward
     linked = kind(chain, sizes, operands).linked()
     cost, counts = linked.cost, (3 + count, slopes) if is_backward else (1 + count, 2)
     return Runnable(linked.code(*counts), cost, linked)

@@ -98,7 +98,7 @@ class UnitLayer:
 
         # Each task copies x, but its part of the gradient should stay in the cache.
         longest = min(_BLOCK[0], 32 * ceil(x.shape[0] / 8))
-        return [partial(add, strip) for strip in self._strips(result, longest, x.shape[0])]
+        return [partial(add, strip) for strip in self._strips(result, longest)]
 
     def _tasks_with_outputs(
         self, x: Matrix, y: Matrix, cotangent: Matrix, result: Matrix
@@ -108,7 +108,7 @@ class UnitLayer:
         stored = [result, self._weights, self._spread, along.repeated(x.shape[1])]
         if not result.is_by_rows:
             a, b, stored = b, a, [each.T for each in stored]
-        strips = self._strips(stored[0], _BLOCK[0], x.shape[0])
+        strips = self._strips(stored[0], _BLOCK[0])
         add_along = partial(self._add, _DOTS_ACROSS, [cotangent.T, y.T, along], along)
 
         def add(strip: range) -> None:
@@ -176,11 +176,10 @@ class UnitLayer:
         plan = self._linked.plan(source, *(each.layout for each in inputs), outputs=outputs)
         self._linked.add(plan, *(each.at for each in (*inputs, *results)))
 
-    def _strips(self, weights: Matrix, longest: int, summed: int = 0) -> list[range]:
-        """Of its rows. They cut no sum, so results do not depend on the number of threads.
-        A gradient that is `summed` over very many samples is worth sharing even if it is small."""
+    def _strips(self, weights: Matrix, longest: int) -> list[range]:
+        """Of its rows. They cut no sum, so results do not depend on the number of threads."""
         length, other = weights.shape
-        step = max(length / self._threads, _FEWEST_TO_SHARE / other / max(1, summed / 256))
+        step = max(length / self._threads, _FEWEST_TO_SHARE / other)
         return _steps(length, min(longest, 32 * ceil(step / 32)))
 
 
