@@ -58,9 +58,12 @@ def cnns(rngs, width=32, depth=6):
 NARROW = [(f"`MLP`, {d} × {w}", partial(mlps, w, d), batch) for d, w, batch in SIZES]
 OTHERS = [
     ("`MLP`, 24 × 96, with dropout", partial(mlps, 96, 24, dropout=0.1), 32),
+    ("`MLP`, 8 × 64", partial(mlps, 64, 8), 4096),
     ("`MLP`, 16 × 256", partial(mlps, 256, 16), 64),
     ("`MLP`, 16 × 256", partial(mlps, 256, 16), 2048),
     ("`MLP`, 4 × 1024", partial(mlps, 1024, 4), 2),
+    ("`MLP`, 4 × 1024", partial(mlps, 1024, 4), 128),
+    ("`MLP`, 4 × 1024", partial(mlps, 1024, 4), 1024),
     ("`UnitLinear` and `Normalized`, 12 × 64", partial(by_hand, 64, 12), 64),
     ("`UnitLinear` and `Normalized`, 4 × 1024", partial(by_hand, 1024, 4), 32),
     ("plain CNN", cnns, 2),

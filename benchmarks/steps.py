@@ -74,9 +74,12 @@ SIZES = [(*each, batch) for each in [(12, 32), (64, 64), (24, 96)] for batch in 
 NARROW = [(f"`MLP`, {d} × {w}", partial(mlps, w, d), batch) for d, w, batch in SIZES]
 OTHERS = [
     ("`MLP`, 24 × 96, with dropout", partial(mlps, 96, 24, 0.1), 32),
+    ("`MLP`, 8 × 64", partial(mlps, 64, 8), 4096),
     ("`MLP`, 16 × 256", partial(mlps, 256, 16), 64),
     ("`MLP`, 16 × 256", partial(mlps, 256, 16), 2048),
     ("`MLP`, 4 × 1024", partial(mlps, 1024, 4), 2),
+    ("`MLP`, 4 × 1024", partial(mlps, 1024, 4), 128),
+    ("`MLP`, 4 × 1024", partial(mlps, 1024, 4), 1024),
     ("`nn.Linear` and `BiasSELUNorm`, 64 × 64", partial(by_hand, plain_linear, 64, 64), 64),
     ("`UnitLinear` and `BiasSELUNorm`, 64 × 64", partial(by_hand, UnitLinear, 64, 64), 64),
     ("plain CNN", cnns, 2),

@@ -140,7 +140,9 @@ def test_products_of_any_size_agree_with_torch(dtype):
     [
         *[(300, 256, 3, 2), (3, 1, 2, 1), (20, 40, 1, 700), (9, 21, 5, 37), (30, 7, 2, 259)],
         *[(1000, 530, 3, 5), (700, 96, 3, 20), (700, 96, 3, 300)],  # weights in several blocks
-        *[(5, 60, 11, 1000), (5, 30, 4, 9000)],  # backward passes of several rounds
+        *[(5, 60, 11, 500), (5, 200, 9, 450)],  # backward passes of several rounds
+        *[(5, 60, 11, 1000), (5, 30, 4, 9000)],  # parts with gradients of their own
+        *[(1500, 96, 3, 1000), (3, 4, 2, 33000)],  # a first layer, and a batch, that are too large
     ],
 )
 def test_wide_inputs_single_layers_and_large_batches(sizes):

@@ -87,7 +87,8 @@ def _pool(borrows: bool) -> int:
     address = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(MALLOC)(1024)
     objects = address + 256, address + 512, address + 768
     helper = native_function("pool", "borrowed_helper" if borrows else "helper")
-    pool = Pool._make([helper, *functions, *objects, not borrows, *Pool._field_defaults.values()])
+    fields: list[int] = [helper, *functions, *objects, not borrows]
+    pool = Pool(*fields)
 
     def reset() -> None:
         ctypes.memmove(address, pack(*pool), 8 * len(pool))
