@@ -1,6 +1,6 @@
 """A whole `Chain` in a native call each way. No unit weights or activations are stored: a layer
 computes them where it needs them, in the cache.
 
-Small layers are too short to share among threads one by one. So the batch is cut into *shards*, and
-a thread takes a shard through the layers. The threads share each wide layer instead.
+Small layers are too short to share among threads one by one, so a thread takes some samples through
+all of them. The threads share each wide layer instead.
 """

@@ -90,9 +90,8 @@ class Pass(abc.ABC):
 
     def _samples(self, array: Address, rows: range, columns: int = 0) -> Matrix:
         """Of an array that is as wide as a layer's output, unless told."""
-        return Matrix(self._dense(self._sizes.batch, columns or self._sizes.width), array).rows(
-            rows
-        )
+        whole = self._dense(self._sizes.batch, columns or self._sizes.width)
+        return Matrix(whole, array).rows(rows)
 
     def _add_activation(
         self,
