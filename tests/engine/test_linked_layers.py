@@ -13,7 +13,12 @@ from ogive.graph.program import program
 pytestmark = pytest.mark.kernels
 
 SINE = program(2, [ops.sin(var(0) + make("precise", var(1) / 2) * 2)])
-CHAINS = {"alone": Chain(), "rows": Chain(SINE), "columns": Chain(SINE, outputs_first=False)}
+CHAINS = {
+    "alone": Chain(),
+    "centred": Chain(centre=True),
+    "rows": Chain(SINE),
+    "columns": Chain(SINE, outputs_first=False),
+}
 
 
 def guarded(*shape, dtype):
@@ -45,6 +50,7 @@ def by_torch(chain, cotangent, inputs):
     while parameters:
         weight = parameters.pop(0)
         rows = weight if chain.outputs_first else weight.T
+        rows = rows - chain.centre * rows.mean(1, True)
         y = y @ (rows / rows.norm(dim=1, keepdim=True)).T
         y = torch.sin(y + parameters.pop(0)) if chain.activation else y
     return [y, *torch.autograd.grad(y, inputs, cotangent.double())]

@@ -241,6 +241,18 @@ def test_a_large_layer_in_inference_follows_its_weights(width):
         assert layer(x)[..., 5].eq(layer.bias[5]).all()
 
 
+@pytest.mark.parametrize("centre", [False, True])
+def test_second_derivatives_of_a_lone_layer(centre):
+    torch.manual_seed(0)
+    layer, x = UnitLinear(5, 4, centre=centre).double(), torch.randn(3, 5).double().requires_grad_()
+
+    def penalized(y):
+        slopes = torch.autograd.grad(y.sin().sum(), [x, layer.weight], create_graph=True)
+        return slopes, torch.autograd.grad(sum(n.sin().sum() for n in slopes), [x, layer.weight])
+
+    assert_close(penalized(layer(x)), penalized(plain_linear(layer, x)))
+
+
 def test_a_weight_changed_before_the_backward_pass_is_refused():
     model = mlp("tanh")
     total = model(torch.randn(3, 5).double()).sum()

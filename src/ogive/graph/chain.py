@@ -15,6 +15,7 @@ from ogive.graph.walk import precise_values, rewrite
 from ogive.memo import memoized
 
 # Of weights with a row for each output.
+CENTRED = program(1, [var(0) - rows.mean(var(0))])
 UNIT = program(1, [var(0) * rows.inverse_norm(ops.row_sum(var(0) * var(0)))])
 UNIT_BY_COLUMNS = program(1, UNIT.outputs, row_depth=1)  # for weights that are stored transposed
 INVERSE_NORM = program(1, [rows.inverse_norm(var(0))])  # from a row's sum of squares
@@ -30,6 +31,7 @@ class Chain(NamedTuple):
     numbers: tuple[float, ...] = ()
     has_masks: bool = False
     outputs_first: bool = True  # otherwise the weights are stored transposed, as in Flax
+    centre: bool = False  # whether the weights are `CENTRED` first, which only a lone layer may be
 
     @property
     def arrays(self) -> int:

@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ogive.frameworks.torch import autograd, kernels, layered, private
 from ogive.frameworks.torch.kernels import PLAIN
-from ogive.graph.chain import UNIT, Chain
+from ogive.graph.chain import CENTRED, UNIT, Chain
 from ogive.graph.program import Program, Shape
 from ogive.targets.cpu.chains import limits
 from ogive.targets.geometry import dense
@@ -222,6 +222,7 @@ def recorded(chain: Chain, x: Tensor, *parameters: Tensor) -> tuple[Tensor, list
     each, activation, layers = 1 + chain.arrays, chain.activation, []
     for i in range(len(parameters) // each):
         weight, *arrays = parameters[i * each : (i + 1) * each]
+        weight = _value(CENTRED, weight)[0] if chain.centre else weight
         (unit,) = _value(UNIT, weight)
         product = x @ unit.T
         layers.append((x, weight, unit, [product, *arrays, *chain.numbers]))
@@ -242,6 +243,8 @@ def recorded_backward(chain: Chain, cotangent: Tensor, *inputs: Tensor) -> list[
             cotangent, *sums = autograd.run_recorded(activation, wanted, (True,), [*own, cotangent])
         to_unit = cotangent.reshape(-1, len(unit)).T @ x.reshape(-1, x.shape[-1])
         to_weight = autograd.run_recorded(UNIT, (True,), (True,), [weight, to_unit])
+        if chain.centre:  # which is its own transpose
+            to_weight = _value(CENTRED, *to_weight)
         gradients, cotangent = [*to_weight, *sums, *gradients], cotangent @ unit
     return [cotangent, *gradients]
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ogive.graph.chain import Chain
+from ogive.graph.chain import CENTRED, Chain
 from ogive.graph.program import Program
 from ogive.targets import geometry
 from ogive.targets.cpu.chains.linked import Address, Linked, cut
@@ -68,6 +68,11 @@ class Pass(abc.ABC):
         self._kept_bytes = kept * ITEM_SIZES[sizes.dtype]
 
     def linked(self) -> Linked:
+        if self._chain.centre:
+            weights = self._like_weights(0, self._parameters[0][0])
+            centred = self._linked.reserve(self._sizes.fan_in * self._row)
+            self._linked.add(self._linked.plan(CENTRED, weights.layout), weights.at, centred)
+            self._parameters = [[centred]]
         self._add_stages()
         return self._linked
 
@@ -81,7 +86,8 @@ class Pass(abc.ABC):
     def _layer(self, layer: int, threads: int) -> UnitLayer:
         factors = self._kept.after(self._kept_bytes - (self._sizes.depth - layer) * self._row)
         weights = self._like_weights(layer, self._parameters[layer][0])
-        return UnitLayer(self._linked, weights, self._samples(factors, range(1)).T, threads)
+        column = self._samples(factors, range(1)).T
+        return UnitLayer(self._linked, weights, column, threads, is_centred=self._chain.centre)
 
     def _like_weights(self, layer: int, array: Address) -> Matrix:
         order = (0, 1) if self._chain.outputs_first else (1, 0)

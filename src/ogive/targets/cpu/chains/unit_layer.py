@@ -14,7 +14,7 @@ from ogive.graph.chain import INVERSE_NORM
 from ogive.graph.node import var
 from ogive.graph.ops import row_sum
 from ogive.graph.program import ROW, Program, program
-from ogive.graph.rows import inverse_norm
+from ogive.graph.rows import inverse_norm, mean
 from ogive.graph.walk import rewrite
 from ogive.targets.cpu.chains import matrices
 from ogive.targets.cpu.chains.linked import Linked, Task
@@ -36,14 +36,24 @@ _OUTPUTS_AND_FACTORS = program(2, [var(0) * inverse_norm(var(1)), inverse_norm(v
 # along each row of unit weights.
 _TO_WEIGHTS = (var(0) - var(1) * var(2) * var(3)) * var(2)
 _TO_ROWS = program(3, rewrite([_TO_WEIGHTS], replace={var(3): row_sum(var(0) * var(1)) * var(2)}))
+_TO_CENTRED_ROWS = program(3, [_TO_ROWS.outputs[0] - mean(var(0)) * var(2)])
 
 
 class UnitLayer:
     """`weights` has a row for each output, in either order in memory, and `factors` is the column
     of their inverse norms. Other matrices have a row for each sample, and are in C order."""
 
-    def __init__(self, linked: Linked, weights: Matrix, factors: Matrix, threads: int) -> None:
+    def __init__(
+        self,
+        linked: Linked,
+        weights: Matrix,
+        factors: Matrix,
+        threads: int,
+        *,
+        is_centred: bool = False,
+    ) -> None:
         self._linked, self._threads = linked, threads
+        self._to_rows = _TO_CENTRED_ROWS if is_centred else _TO_ROWS
         self._weights, self._factors = weights, factors
         self._spread = factors.repeated(weights.shape[1])
         self._column_bytes = factors.shape[0] * factors.strides[0]
@@ -94,7 +104,7 @@ class UnitLayer:
             weights, factors = self._weights.rows(outputs), self._factors.rows(outputs)
             to_unit = matrices.room(self._linked, "to unit", weights)
             self._add_outer(cotangent.columns(outputs), x, to_unit)
-            self._add(_TO_ROWS, [to_unit, weights, factors], result.rows(outputs))
+            self._add(self._to_rows, [to_unit, weights, factors], result.rows(outputs))
 
         # Each task copies x, but its part of the gradient should stay in the cache.
         longest = min(_BLOCK[0], 32 * ceil(x.shape[0] / 8))
