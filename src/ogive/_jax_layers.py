@@ -12,7 +12,7 @@ from jax.nn.initializers import Initializer, orthogonal, variance_scaling
 from jax.typing import ArrayLike, DTypeLike
 
 import ogive
-from ogive.formulas.rows import inverse_norm, unit_weights
+from ogive.formulas.rows import norm_factors, unit_weights
 from ogive.layers import recipe
 from ogive.layers.arguments import Function, Start, Traced
 from ogive.layers.prior import scale_penalty
@@ -111,8 +111,9 @@ class OnUnitKernel:
         recipe.checked_centre(self.centre, prod(kernel.shape[:-1]))
         if self._has_few_samples(inputs, kernel):  # so the output is the smaller array to divide
             y = self.product(inputs, kernel, *args, **kwargs)
-            factors = inverse_norm((kernel * kernel).sum(0)).astype(y.dtype)
-            return y * jax.lax.expand_dims(factors, range(y.ndim - 1))
+            for factors in norm_factors((kernel * kernel).sum(0)):
+                y *= jax.lax.expand_dims(factors.astype(y.dtype), range(y.ndim - 1))
+            return y
         kernel = unit_weights(kernel, outputs_first=False, centre=self.centre)
         return self.product(inputs, kernel, *args, **kwargs)
 

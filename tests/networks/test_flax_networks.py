@@ -150,3 +150,13 @@ def test_an_mlp_keeps_one_array_for_each_layer():
     model, x = of.MLP(3, 2, 8, 9, f="prelu", rngs=nnx.Rngs(0)), jnp.ones((4096, 3))
     kept = jax.eval_shape(lambda model: jax.vjp(lambda model: model(x), model)[1], model)
     assert 9 <= sum(each.size for each in jax.tree.leaves(kept)) / (4096 * 8) < 12
+
+
+@pytest.mark.parametrize("width", [20, 200])  # which divide the weights and the output
+def test_the_gradient_is_inverse_to_any_allowed_norm(width):
+    slopes = nnx.jit(jax.grad(lambda layer: jnp.sin(layer(jnp.ones((4, width)))).sum()))
+    usual, *extremes = (
+        norm * slopes(of.UnitLinear(width, width, init_norm=norm, rngs=nnx.Rngs(0))).kernel[...]
+        for norm in (1, 1e-15, 1e15)
+    )
+    np.testing.assert_allclose(extremes, [usual] * 2, atol=1e-4)

@@ -85,7 +85,7 @@ def test_residual_weights_its_two_paths():
         (lambda: ot.Residual(nn.Tanh(), share=2), "from 0 to 1"),
         (lambda: ot.Residual(nn.Linear(4, 1))(torch.ones(2, 4)), "cannot be added"),
         (lambda: ot.UnitLinear(2, 2, init_norm=0), "positive"),
-        (lambda: ot.UnitLinear(2, 2, init_norm=1e15), "to 1e12"),
+        (lambda: ot.UnitLinear(2, 2, init_norm=1e16), "to 1e15"),
         (lambda: ot.UnitConv2d(2, 2, 1, groups=2, centre=True), "one weight"),
         (lambda: ot.MLP(4, 2, 8, depth=0), "depth"),
         (lambda: ot.MLP(4, 2, 8, 3, f="identity"), "straight line"),
@@ -190,3 +190,14 @@ def test_a_wide_mlp_learns_with_sgd_at_an_ordinary_rate():
         loss.backward()
         optimizer.step()
     assert loss < 0.3
+
+
+@pytest.mark.parametrize("norm", [1e-15, 1e15])
+@pytest.mark.parametrize("centre", [False, True])
+def test_the_gradient_is_inverse_to_any_allowed_norm(centre, norm):
+    def gradient(norm):
+        torch.manual_seed(0)
+        layer = ot.UnitConv1d(8, 8, 3, init_norm=norm, centre=centre)
+        return torch.autograd.grad(layer(torch.randn(4, 8, 9)).sin().sum(), layer.weight)[0] * norm
+
+    torch.testing.assert_close(gradient(norm), gradient(1), rtol=1e-4, atol=1e-4)

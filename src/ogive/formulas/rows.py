@@ -7,18 +7,18 @@ from math import prod
 from ogive.formulas.activation import activation
 from ogive.formulas.formula import Real
 from ogive.frameworks.views import SAME, View
-from ogive.graph import ops, rows
+from ogive.graph import rows
 from ogive.graph.program import Program, Shape
 
 
 @activation
-def inverse_norm(square: Real) -> Real:
-    return rows.inverse_norm(square)
+def norm_factors(square: Real) -> tuple[Real, Real]:
+    return rows.norm_factors(square)
 
 
 @activation
 def _unit_norm(w: Real) -> Real:
-    return w * inverse_norm(ops.row_sum(w * w))
+    return rows.unit(w)
 
 
 @activation

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ogive.graph import ops, rows
+from ogive.graph import rows
 from ogive.graph.calls import without_steering
 from ogive.graph.derivatives import derivative
 from ogive.graph.guards import spelled_out
@@ -16,7 +16,7 @@ from ogive.memo import memoized
 
 # Of weights with a row for each output.
 CENTRED = program(1, [var(0) - rows.mean(var(0))])
-UNIT = program(1, [var(0) * rows.inverse_norm(ops.row_sum(var(0) * var(0)))])
+UNIT = program(1, [rows.unit(var(0))])
 UNIT_BY_COLUMNS = program(1, UNIT.outputs, row_depth=1)  # for weights that are stored transposed
 INVERSE_NORM = program(1, [rows.inverse_norm(var(0))])  # from a row's sum of squares
 

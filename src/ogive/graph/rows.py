@@ -20,6 +20,18 @@ def inverse_norm(square: Node) -> Node:
     return select(square == 0, 0, 1 / square**0.5)
 
 
+def norm_factors(square: Node) -> tuple[Node, Node]:
+    """`inverse_norm` as two factors, to be applied in turn. The second is 1 and carries the
+    derivative, which would otherwise need the norm's cube and overflow long before its square."""
+    held = ops.stop_gradient(inverse_norm(square))
+    return held, inverse_norm(square * held * held)
+
+
+def unit(w: Node) -> Node:
+    first, second = norm_factors(ops.row_sum(w * w))
+    return w * first * second
+
+
 def amax(x: Operand) -> Node:
     """The maximum, or NaN if there is one. Entries that tie share its derivative equally."""
     x = number(x)

@@ -31,7 +31,7 @@ from ogive.targets import handover
 from ogive.targets.geometry import NUMBER, Layout
 
 _SMALL = 1 << 16
-_ARITHMETIC = CHEAP | {"div", "sqrt", "row_sum"}
+_ARITHMETIC = CHEAP | {"div", "sqrt", "row_sum", "stop"}
 _LARGEST_INLINE = 8 << 20  # from 32 MiB malloc maps new memory, and our huge pages gain more
 
 
