@@ -12,7 +12,9 @@ from jax.nn.initializers import Initializer, orthogonal, variance_scaling
 from jax.typing import ArrayLike, DTypeLike
 
 import ogive
-from ogive.formulas.rows import norm_factors, unit_weights
+from ogive.formulas.rows import unit_weights
+from ogive.frameworks.jax import compiled
+from ogive.graph.chain import AS_ONE, FROM_SQUARES
 from ogive.layers import recipe
 from ogive.layers.arguments import Function, Start, Traced
 from ogive.layers.prior import scale_penalty
@@ -100,6 +102,13 @@ def _gain(f: Function, params: dict[str, Any]) -> float:
     return float(ogive.gain(f, **params))
 
 
+def _norm_factors(kernel: Array) -> tuple[Array, Array]:
+    """The columns' inverse norms as two factors, of which the second is 1 and has the slopes."""
+    held = jax.lax.stop_gradient(kernel)
+    inverses = compiled(FROM_SQUARES)(held.T, jnp.square(held).sum(0)[:, None])[0].T
+    return inverses[0], jax.lax.rsqrt(compiled(AS_ONE)(jnp.square(kernel * inverses).sum(0))[0])
+
+
 @dataclass(frozen=True)  # equal between equal layers, so that they share compiled code
 class OnUnitKernel:
     """A product of input and kernel, with the kernel normalized first."""
@@ -111,7 +120,7 @@ class OnUnitKernel:
         recipe.checked_centre(self.centre, prod(kernel.shape[:-1]))
         if self._has_few_samples(inputs, kernel):  # so the output is the smaller array to divide
             y = self.product(inputs, kernel, *args, **kwargs)
-            for factors in norm_factors((kernel * kernel).sum(0)):
+            for factors in _norm_factors(kernel):
                 y *= jax.lax.expand_dims(factors.astype(y.dtype), range(y.ndim - 1))
             return y
         kernel = unit_weights(kernel, outputs_first=False, centre=self.centre)

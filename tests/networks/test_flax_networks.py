@@ -157,6 +157,6 @@ def test_the_gradient_is_inverse_to_any_allowed_norm(width):
     slopes = nnx.jit(jax.grad(lambda layer: jnp.sin(layer(jnp.ones((4, width)))).sum()))
     usual, *extremes = (
         norm * slopes(of.UnitLinear(width, width, init_norm=norm, rngs=nnx.Rngs(0))).kernel[...]
-        for norm in (1, 1e-15, 1e15)
+        for norm in (1, 1e-30, 1e-20, 1e-9, 1e9, 1e20, 1e30)
     )
-    np.testing.assert_allclose(extremes, [usual] * 2, atol=1e-4)
+    np.testing.assert_allclose(extremes, [usual] * 6, atol=1e-4)

@@ -85,7 +85,7 @@ def test_residual_weights_its_two_paths():
         (lambda: ot.Residual(nn.Tanh(), share=2), "from 0 to 1"),
         (lambda: ot.Residual(nn.Linear(4, 1))(torch.ones(2, 4)), "cannot be added"),
         (lambda: ot.UnitLinear(2, 2, init_norm=0), "positive"),
-        (lambda: ot.UnitLinear(2, 2, init_norm=1e16), "to 1e15"),
+        (lambda: ot.UnitLinear(2, 2, init_norm=1e31), "to 1e30"),
         (lambda: ot.UnitConv2d(2, 2, 1, groups=2, centre=True), "one weight"),
         (lambda: ot.MLP(4, 2, 8, depth=0), "depth"),
         (lambda: ot.MLP(4, 2, 8, 3, f="identity"), "straight line"),
@@ -192,12 +192,46 @@ def test_a_wide_mlp_learns_with_sgd_at_an_ordinary_rate():
     assert loss < 0.3
 
 
-@pytest.mark.parametrize("norm", [1e-15, 1e15])
-@pytest.mark.parametrize("centre", [False, True])
-def test_the_gradient_is_inverse_to_any_allowed_norm(centre, norm):
-    def gradient(norm):
-        torch.manual_seed(0)
-        layer = ot.UnitConv1d(8, 8, 3, init_norm=norm, centre=centre)
-        return torch.autograd.grad(layer(torch.randn(4, 8, 9)).sin().sum(), layer.weight)[0] * norm
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize(("dtype", "reach"), [(torch.float32, 100), (torch.float64, 900)])
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (lambda: ot.UnitLinear(40, 50), (2, 40)),
+        (lambda: ot.UnitLinear(40, 50, bias=True, centre=True), (30, 40)),
+        (lambda: ot.UnitLinear(5000, 50), (3, 5000)),
+        (lambda: ot.UnitConv1d(8, 50, 3), (4, 8, 9)),
+        (lambda: ot.MLP(3, 2, 50, 3), (600, 3)),
+    ],
+)
+def test_a_row_of_any_length_gives_the_same_output_and_an_inverse_gradient(
+    build, shape, dtype, reach
+):
+    torch.manual_seed(0)
+    model, x = build().to(dtype), torch.randn(shape, dtype=dtype)
+    for parameter in model.parameters():
+        nn.init.normal_(parameter)
+    weights = [layer.weight for layer in model.modules() if hasattr(layer, "unit_weight")]
 
-    torch.testing.assert_close(gradient(norm), gradient(1), rtol=1e-4, atol=1e-4)
+    def results(lengths):
+        lengths = lengths.view(-1, *[1] * (weights[0].ndim - 1))
+        with torch.no_grad():
+            for weight in weights:
+                weight *= lengths
+            inferred = model(x)
+        y = model(x)
+        return inferred, y, [g * lengths for g in torch.autograd.grad(y.mean(), weights)]
+
+    expected = results(torch.ones(50, dtype=dtype))
+    powers = torch.linspace(-reach, reach, 50, dtype=dtype).round()[torch.randperm(50)]
+    torch.testing.assert_close(results(2**powers), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("batch", [1, 8])
+def test_weights_that_have_decayed_to_nothing_count_as_zeros(batch):
+    layer = ot.UnitLinear(4, 3)
+    layer.weight.data[0] = 1e-43
+    y = layer(torch.ones(batch, 4))
+    y.sum().backward()
+    assert not y[:, 0].any()
+    assert not layer.weight.grad[0].any()

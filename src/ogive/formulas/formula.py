@@ -334,7 +334,7 @@ class Formula[**P](KerasConfig):
         symbols, count = parameters.symbols(self.name, self._others, signature, first=1)
         results, per_row = rows.once_a_row(self._inlined(var(0), symbols), shared)
         outputs = [
-            self._guarded(select(ops.POSITION == 0, y, 0) if is_statistic else y, symbols)
+            self._guarded(rows.as_total(y) if is_statistic else y, symbols)
             for y, is_statistic in zip(results, per_row, strict=True)
         ]
         return program(count, outputs, [ROW if each else FULL for each in per_row], depth)

@@ -12,11 +12,6 @@ from ogive.graph.program import Program, Shape
 
 
 @activation
-def norm_factors(square: Real) -> tuple[Real, Real]:
-    return rows.norm_factors(square)
-
-
-@activation
 def _unit_norm(w: Real) -> Real:
     return rows.unit(w)
 

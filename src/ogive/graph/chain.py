@@ -10,7 +10,7 @@ from ogive.graph.calls import without_steering
 from ogive.graph.derivatives import derivative
 from ogive.graph.guards import spelled_out
 from ogive.graph.node import Node, var
-from ogive.graph.program import FULL, Program, program
+from ogive.graph.program import FULL, ROW, Program, program
 from ogive.graph.walk import precise_values, rewrite
 from ogive.memo import memoized
 
@@ -18,7 +18,10 @@ from ogive.memo import memoized
 CENTRED = program(1, [var(0) - rows.mean(var(0))])
 UNIT = program(1, [rows.unit(var(0))])
 UNIT_BY_COLUMNS = program(1, UNIT.outputs, row_depth=1)  # for weights that are stored transposed
-INVERSE_NORM = program(1, [rows.inverse_norm(var(0))])  # from a row's sum of squares
+INVERSE_NORMS = program(1, [rows.as_total(rows.inverse_norm(var(0)))], [ROW])
+# The same, given each row's sum of squares. Transposed weights are quicker to sum apart.
+FROM_SQUARES = program(2, [rows.as_total(rows.inverse_norm(var(0), var(1)))], [ROW], row_depth=1)
+AS_ONE = program(1, [rows.as_one(var(0))])
 
 
 class Chain(NamedTuple):

@@ -31,6 +31,7 @@ CHEAP = CONDITIONS | {
     "select",
     "passing_nan",
     "damp",
+    "derivative_only",
 }
 
 _programs: Registry[Program] = Registry(keep=128)

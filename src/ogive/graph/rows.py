@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 
 from ogive.graph import ops
-from ogive.graph.node import CONDITIONS, REDUCTIONS, Node, Operand, make, number, select
+from ogive.graph.node import CONDITIONS, INF, REDUCTIONS, Node, Operand, make, number, select
 from ogive.graph.walk import frontier, ordered
 
 _ALONG_ROWS = REDUCTIONS | {"position", "top", "item"}
@@ -15,21 +15,37 @@ def mean(x: Operand) -> Node:
     return ops.row_sum(x) / ops.row_sum(1)
 
 
-def inverse_norm(square: Node) -> Node:
-    """From a sum of squares. It is 0 for 0, so that a row of zeros stays one."""
-    return select(square == 0, 0, 1 / square**0.5)
+def as_total(statistic: Node) -> Node:
+    """What adds up to `statistic` along a row, as an output for each row must."""
+    return select(ops.POSITION == 0, statistic, 0)
 
 
-def norm_factors(square: Node) -> tuple[Node, Node]:
-    """`inverse_norm` as two factors, to be applied in turn. The second is 1 and carries the
-    derivative, which would otherwise need the norm's cube and overflow long before its square."""
-    held = ops.stop_gradient(inverse_norm(square))
-    return held, inverse_norm(square * held * held)
+def is_extreme(square: Node) -> Node:
+    """Whether float32 may have failed to hold the terms of this sum of squares."""
+    return (square < 2.0**-64) | (square > 2.0**64)
+
+
+def inverse_norm(w: Node, square: Node | None = None) -> Node:
+    """With derivative 0. It is 0 for a row too short to have one, so that zeros stay zeros.
+
+    Given the row's sum of squares, it reads the row only if that is extreme.
+    """
+    square = ops.row_sum(w * w) if square is None else square
+    size = ops.row_sum(abs(w))
+    careful = 1 / ops.sqrt(ops.row_sum((w / size) * (w / size))) / size
+    careful = select((size == 0) | (careful == INF), 0, careful)
+    return ops.stop_gradient(ops.rarely(is_extreme(square), careful, 1 / ops.sqrt(square)))
+
+
+def as_one(square: Node) -> Node:
+    """A unit row's sum of squares. Its inverse root has the derivatives that `inverse_norm` lacks,
+    and they need no power of the raw norm, which could overflow."""
+    return 1 + ops.derivative_only(square)
 
 
 def unit(w: Node) -> Node:
-    first, second = norm_factors(ops.row_sum(w * w))
-    return w * first * second
+    u = w * inverse_norm(w)
+    return u * (1 / ops.sqrt(as_one(ops.row_sum(u * u))))
 
 
 def amax(x: Operand) -> Node:

@@ -19,8 +19,8 @@ _UNITS_PER_NORM = 128  # puts Adam's best rate near 0.01 at depths from 64 to 10
 
 
 def checked_init_norm(init_norm: float) -> float:
-    if not 1e-15 <= init_norm <= 1e15:  # so that float32 holds the weights' squares
-        raise ValueError(f"`init_norm` must be positive, from 1e-15 to 1e15, not {init_norm!r}.")
+    if not 1e-30 <= init_norm <= 1e30:  # so that float32 holds the weights and their gradients
+        raise ValueError(f"`init_norm` must be positive, from 1e-30 to 1e30, not {init_norm!r}.")
     return float(init_norm)
 
 

@@ -14,6 +14,7 @@ from ogive.formulas import rows
 from ogive.frameworks.torch.autograd import apply_directly
 from ogive.frameworks.torch.kernels import PLAIN
 from ogive.frameworks.torch.private import is_eager
+from ogive.graph.chain import INVERSE_NORMS
 from ogive.graph.program import Shape
 from ogive.layers.recipe import residual_program
 from ogive.layers.spec import Spec
@@ -96,8 +97,9 @@ def product_in_inference(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
     is_wide = x.dtype.itemsize >= 4 and not torch.is_autocast_enabled(x.device.type)
     if not (is_wide and 0 < 4 * x.numel() <= weight.numel()):  # half precision could overflow
         return None
-    norms = torch.linalg.vector_norm(weight, dim=1)
-    y = torch.nn.functional.linear(x, weight).div_(norms.masked_fill_(norms == 0, torch.inf))
+    if not (inverses := apply_directly(INVERSE_NORMS, (weight,))):
+        return None
+    y = torch.nn.functional.linear(x, weight).mul_(inverses[0].view(-1))
     return y if bias is None else y + bias
 
 

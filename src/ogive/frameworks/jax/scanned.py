@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
 from ogive.frameworks.jax import compiled
-from ogive.graph.chain import INVERSE_NORM, UNIT, UNIT_BY_COLUMNS, Apart, Chain, apart
+from ogive.graph.chain import INVERSE_NORMS, UNIT, UNIT_BY_COLUMNS, Apart, Chain, apart
 from ogive.graph.program import Program
 from ogive.memo import recent
 
@@ -88,7 +88,7 @@ def forward(chain: Chain, is_training: bool) -> Callable[..., list[Array]]:
         if not is_training:
             return [y]
         values = compiled(chain.stages(is_training).per_channel)(arrays[0], *arrays, *chain.numbers)
-        norms = (compiled(INVERSE_NORM)((each * each).sum(-1))[0] for each in rows)
+        norms = (compiled(INVERSE_NORMS)(each)[0] for each in rows)
         kept = *arrays, *values, *products, *norms
         return [y, jnp.concatenate([each.ravel() for each in kept])]
 

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from functools import partial
 from math import ceil
 
-from ogive.graph.chain import INVERSE_NORM
+from ogive.graph.chain import FROM_SQUARES
 from ogive.graph.node import var
-from ogive.graph.ops import row_sum
+from ogive.graph.ops import rarely, row_sum
 from ogive.graph.program import ROW, Program, program
-from ogive.graph.rows import inverse_norm, mean
+from ogive.graph.rows import as_total, inverse_norm, is_extreme, mean
 from ogive.graph.walk import rewrite
 from ogive.targets.cpu.chains import matrices
 from ogive.targets.cpu.chains.linked import Linked, Task
@@ -31,11 +31,14 @@ _SCALED = program(2, [var(0) * var(1)])
 _DOTS_ALONG, _DOTS_ACROSS = (program(3, [var(0) * var(1)], [shape]) for shape in (ROW, 2))
 _SCALED_DOTS = program(3, [var(0) * var(1) * var(2)], [ROW])
 _DOTS_AND_SQUARES = program(2, [var(0) * var(1), var(0) * var(0)], [ROW, ROW])
-_OUTPUTS_AND_FACTORS = program(2, [var(0) * inverse_norm(var(1)), inverse_norm(var(1))])
+# From the weights, one sample, and those two sums.
+_FACTOR = inverse_norm(var(0), var(3))
+_OUTPUT = rarely(is_extreme(var(3)), row_sum(var(0) * _FACTOR * var(1)), var(2) * _FACTOR)
+_OUTPUTS_AND_FACTORS = program(4, [as_total(_OUTPUT), as_total(_FACTOR)], [ROW, ROW])
 # From the unit weights' gradient, the weights, their inverse norms, and that gradient's component
 # along each row of unit weights.
 _TO_WEIGHTS = (var(0) - var(1) * var(2) * var(3)) * var(2)
-_TO_ROWS = program(3, rewrite([_TO_WEIGHTS], replace={var(3): row_sum(var(0) * var(1)) * var(2)}))
+_TO_ROWS = program(3, rewrite([_TO_WEIGHTS], replace={var(3): row_sum(var(1) * var(2) * var(0))}))
 _TO_CENTRED_ROWS = program(3, [_TO_ROWS.outputs[0] - mean(var(0)) * var(2)])
 
 
@@ -64,7 +67,7 @@ class UnitLayer:
         squares = self._room("squares", factors)
         source = _DOTS_ALONG if weights.is_by_rows else _DOTS_ACROSS
         self._add(source, [weights, weights, squares], squares)
-        self._add(INVERSE_NORM, [squares], factors)
+        self._add(FROM_SQUARES, [weights, squares], factors)
 
     def add_forward(self, x: Matrix, y: Matrix, *, finds_norms: bool) -> None:
         """To find them now brings the weights into the cache, and best a strip at a time."""
@@ -73,8 +76,9 @@ class UnitLayer:
             weights, factors = self._weights.rows(strip), self._factors.rows(strip)
             sums = [self._room(name, factors) for name in ("dots", "squares")]
             for sample in _steps(x.shape[0], 1):
-                self._add(_DOTS_AND_SQUARES, [weights, x.rows(sample)], *sums)
-                self._add(_OUTPUTS_AND_FACTORS, sums, y.rows(sample).T.rows(strip), factors)
+                inputs, outputs = [weights, x.rows(sample)], y.rows(sample).T.rows(strip)
+                self._add(_DOTS_AND_SQUARES, inputs, *sums)
+                self._add(_OUTPUTS_AND_FACTORS, inputs + sums, outputs, factors)
 
         if not self._weights.is_by_rows:
             if finds_norms:
