@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from ogive.torch import MLP, Activation, Normalized, UnitConv2d, UnitLinear, recomputing
+from ogive.torch import MLP, Activation, Normalized, UnitConv1d, UnitConv2d, UnitLinear, recomputing
 
 
 def mlp(f="prelu", dtype=torch.float64, **params):
@@ -188,28 +188,31 @@ def test_the_same_weights_in_another_form_give_the_same_result(change):
     assert_close((model(x), model.hidden(x)), expected)
 
 
-def test_convolutions_of_any_size_and_layout_agree_with_torch():
-    rng = random.Random(0)
+@pytest.mark.parametrize("kinds", [(UnitConv1d, nn.Conv1d), (UnitConv2d, nn.Conv2d)])
+def test_convolutions_of_any_size_and_layout_agree_with_torch(kinds):
+    rng, image = random.Random(0), (7, 9) if UnitConv2d in kinds else (11,)
+
+    def in_any_order(x):
+        return x if rng.random() < 0.7 else x.movedim(1, -1).contiguous().movedim(-1, 1)
+
     for _ in range(60):
-        channels, batch = rng.choice([1, 4, 6]), rng.choice([1, 2, 9])
-        window, stride, padding = ([rng.randint(n, n + 2) for _ in "hw"] for n in (1, 1, 0))
+        channels, batch = rng.choice([1, 4, 6]), rng.choice([1, 2, 9, 40])
+        window, stride, padding = ([rng.randint(n, n + 2) for _ in image] for n in (1, 1, 0))
         options = {"bias": rng.random() < 0.5, "padding_mode": rng.choice(["zeros", "reflect"])}
         sizes = channels, 5, tuple(window), tuple(stride), tuple(padding)
-        layout = rng.choice(layouts := [torch.contiguous_format] * 2 + [torch.channels_last])
-        ours, theirs = (
-            each(*sizes, **options).to(memory_format=layout) for each in (UnitConv2d, nn.Conv2d)
-        )
+        ours, theirs = (each(*sizes, **options) for each in kinds)
         theirs.load_state_dict(ours.state_dict())
-        x = torch.randn(batch, channels, 7, 9).to(memory_format=rng.choice(layouts))
-        x.requires_grad_()
-        norms = ours.weight.flatten(1).norm(dim=1).view(-1, 1, 1, 1)
+        ours.weight.data = theirs.weight.data = in_any_order(ours.weight.data)
+        x = in_any_order(torch.randn(batch, channels, *image)).requires_grad_()
+        norms = torch.linalg.vector_norm(ours.weight, dim=[*range(1, x.ndim)], keepdim=True)
         arrays = dict(ours.named_parameters(), weight=ours.weight / norms)
         got, expected = (
             (y, *torch.autograd.grad(y.sin().sum(), [x, *ours.parameters()]))
             for y in (ours(x), torch.func.functional_call(theirs, arrays, x))
         )
         assert_close(got, expected, rtol=1e-4, atol=1e-4)
-        assert got[0].stride() == theirs(x).stride()
+        if x.ndim == 4:  # only images have a memory format to keep
+            assert got[0].stride() == theirs(x).stride()
 
 
 @pytest.mark.parametrize("stride", [2, [2, 2], (2,)])

@@ -20,7 +20,7 @@ from ogive.frameworks.views import Views
 from ogive.graph import kinks, ops, rows
 from ogive.graph.calls import trusting
 from ogive.graph.derivatives import derivative, is_weighted_sum
-from ogive.graph.node import Node, TraceError, make, select, var
+from ogive.graph.node import Node, TraceError, make, var
 from ogive.graph.pieces import U
 from ogive.graph.program import FULL, ROW, Program, ProgramFamily, program
 from ogive.graph.trace import Traced, trace

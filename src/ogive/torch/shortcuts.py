@@ -21,7 +21,9 @@ from ogive.layers.spec import Spec
 from ogive.memo import recent
 from ogive.targets.geometry import dense
 
-_MOST_SAMPLES, _MOST_PRODUCTS = 8, 1 << 21  # of a small convolution
+# A small convolution has few products, and few rows in one window of each sample.
+_MOST_PRODUCTS, _MOST_ROWS = 3 << 20, 32
+_POSITIONS_PER_READING = 16  # what it costs that each sample reads the weights again
 
 
 def applied(spec: Spec, x: Tensor, arrays: Mapping[str, Any]) -> Tensor | None:
@@ -62,25 +64,39 @@ def small_convolution(
     convolution than that takes to compute one."""
     if is_dynamo_compiling() or type(x) is not Tensor or not x.is_cpu or not is_eager():
         return None
-    are_pairs = type(stride) is type(padding) is tuple and len(stride) == len(padding) == 2
-    if not are_pairs or dilation != (1, 1) or groups != 1:
+    if groups != 1 or x.is_nested or x.layout is not torch.strided:
         return None
-    if x.is_nested or x.layout is not torch.strided or torch.is_autocast_enabled("cpu"):
+    if not (x.dtype is weight.dtype is torch.float32) or torch.is_autocast_enabled("cpu"):
         return None
-    window = _small_window(x.shape, weight.shape, stride, (x.stride(), weight.stride()))
-    if window and x.dtype is weight.dtype is torch.float32:
-        return torch.ops.aten.thnn_conv2d(x, weight, window, bias, stride, padding)
-    return None
+    if not (type(stride) is type(padding) is type(dilation) is tuple):
+        return None
+    layouts = x.shape, weight.shape, (x.stride(), weight.stride())
+    if not (settings := _small_settings(*layouts, stride, padding, dilation)):
+        return None
+    window, *steps = settings
+    if x.ndim == 4:
+        return torch.ops.aten.thnn_conv2d(x, weight, window, bias, *steps)
+    y = torch.ops.aten.thnn_conv2d(x.unsqueeze(2), weight.unsqueeze(2), window, bias, *steps)
+    return y.squeeze(2)
 
 
 @recent
-def _small_window(x: Shape, weight: Shape, stride: Shape, strides: tuple[Shape, ...]) -> Shape:
-    """Empty unless the convolution is small, and both operands are in C order. On others, that
-    way gives wrong gradients."""
-    if len(x) != 4 or x[1] != weight[1] or x[0] > _MOST_SAMPLES:
+def _small_settings(
+    x: Shape, weight: Shape, strides: tuple[Shape, ...], *settings: Shape
+) -> tuple[Shape, ...]:
+    """The window, stride and padding as pairs. There are none unless the convolution is small, and
+    both operands are in C order. On others, that way gives wrong gradients."""
+    (stride, padding, dilation), axes = settings, len(weight) - 2
+    if axes > 2 or not len(x) - 2 == len(stride) == len(padding) == axes or dilation != (1,) * axes:
         return ()
-    is_small = 0 < x[0] * x[2] * x[3] * prod(weight) <= _MOST_PRODUCTS * prod(stride)
-    return weight[2:] if is_small and strides == (_in_c_order(x), _in_c_order(weight)) else ()
+    if x[1] != weight[1] or strides != (_in_c_order(x), _in_c_order(weight)):
+        return ()
+    products = x[0] * (prod(x[2:]) // prod(stride) + _POSITIONS_PER_READING) * prod(weight)
+    window = (1, *weight[2:])[-2:]
+    is_small = all(x) and 0 < products <= _MOST_PRODUCTS and x[0] * window[0] <= _MOST_ROWS
+    if not is_small or x[0] == 1:  # for a lone sample, torch mostly takes that way itself
+        return ()
+    return window, (1, *stride)[-2:], (0, *padding)[-2:]
 
 
 def _in_c_order(shape: Shape) -> Shape:
