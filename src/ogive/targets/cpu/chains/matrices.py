@@ -24,6 +24,7 @@ from ogive.targets.planner import Place
 # value, so that two rows seldom remain.
 _HEIGHTS = {6: 12, 4: 4, 1: 1}
 _VECTORS = (4, 2) if jit.VECTOR_BITS == 512 else (2,)  # its widths
+FEWEST_COLUMNS = jit.VECTOR_BITS // 16  # that fill such a block in float32
 FEW_TERMS = 8  # in a product's sums. Its time then goes to memory, so it writes long rows in order.
 _PRODUCTS_PER_COST = 8
 _TOTAL = var(0)

@@ -17,7 +17,7 @@ from ogive.graph.program import ROW, Program, program
 from ogive.graph.rows import as_total, inverse_norm, is_extreme, mean
 from ogive.graph.walk import rewrite
 from ogive.targets.cpu.chains import matrices
-from ogive.targets.cpu.chains.linked import Linked, Task
+from ogive.targets.cpu.chains.linked import Linked, Task, cut
 from ogive.targets.cpu.chains.matrices import FEW_TERMS, Matrix
 
 # The rows and columns of a block of a second factor. Its side along memory is long.
@@ -192,9 +192,11 @@ class UnitLayer:
 
     def _strips(self, weights: Matrix, longest: int) -> list[range]:
         """Of its rows. They cut no sum, so results do not depend on the number of threads."""
-        length, other = weights.shape
-        step = max(length / self._threads, _FEWEST_TO_SHARE / other)
-        return _steps(length, min(longest, 32 * ceil(step / 32)))
+        (length, other), grain = weights.shape, matrices.FEWEST_COLUMNS
+        threads = min(self._threads, ceil(length * other / _FEWEST_TO_SHARE))
+        grains = ceil(length / grain)
+        count = threads * ceil(length / longest / threads)  # so that all threads have as much to do
+        return [range(length)[n.start * grain : n.stop * grain] for n in cut(grains, count) if n]
 
 
 def _steps(length: int, step: int) -> list[range]:
