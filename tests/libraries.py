@@ -14,9 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from ogive.frameworks.torch import kernels
+from ogive.frameworks.torch.repeating import Site
+
 
 def is_array(value):
     return isinstance(value, np.ndarray)
+
+
+def without_repeats():
+    """So that no launch from before a patch is used under it, and none from under it afterwards."""
+    return mock.patch.object(Site, "prepare", lambda site, values: site._find(values))
 
 
 class NumPy:
@@ -114,8 +122,10 @@ class Jax(NumPy):
 class TorchOperations(Torch):
     """torch with no kernels, as on a device that has none."""
 
+    @contextlib.contextmanager
     def active(self):
-        return mock.patch("ogive.frameworks.torch.kernels.prepare", return_value=None)
+        with without_repeats(), mock.patch.object(kernels, "look_up", return_value=None):
+            yield
 
 
 class JaxOperations(Jax):

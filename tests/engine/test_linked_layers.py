@@ -39,8 +39,8 @@ def natively(chain, cotangent, inputs, threads):
     (kept, y, *gradients), wholes = zip(*(guarded(*n, dtype=dtype) for n in shapes), strict=True)
     sizes = Sizes(str(dtype)[6:], batch, inputs[0].shape[1], width, depth, True, threads)
     call = ChainCall(chain, sizes)
-    call.forward([each.data_ptr() for each in (y, kept, *inputs)], team)
-    call.backward(True)([each.data_ptr() for each in (cotangent, kept, *inputs, *gradients)], team)
+    call.forward([each.data_ptr() for each in (*inputs, y, kept)], team)
+    call.backward(True)([each.data_ptr() for each in (*inputs, cotangent, kept, *gradients)], team)
     assert all(whole.isnan().sum() == 128 for whole in wholes)
     return [y, *gradients]
 

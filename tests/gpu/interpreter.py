@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ogive.frameworks.torch import gpu, kernels, private
+from tests.libraries import without_repeats
 
 # What NVIDIA documents for each instruction: its function, and its largest error in ulps.
 INSTRUCTIONS = {"ex2": (np.exp2, 2), "rcp": (np.reciprocal, 1)}
@@ -25,7 +26,8 @@ def on_cpu_tensors(stream=0):
     # Programs remember launches by the function that planned them, so a new one starts afresh.
     planner, state = functools.partial(kernels._launch), (lambda: None, lambda device: stream)
     with (
-        mock.patch.multiple(kernels, _CpuLaunch=gpu.GpuLaunch, _launch=planner),
+        mock.patch.multiple(kernels, _cpu_launch=gpu.GpuLaunch, _launch=planner),
+        without_repeats(),
         mock.patch.multiple(private, cuda_state=lambda: state, empty_on_current_gpu=dirty),
         mock.patch("torch.cuda.is_current_stream_capturing", return_value=False),
     ):

@@ -14,7 +14,8 @@ from tests.networks.test_whole_steps import mlp, nodes, one_by_one, seeded, two_
 @pytest.fixture
 def device(gpu, monkeypatch):
     monkeypatch.setattr(chain, "is_layered", lambda device: True)
-    monkeypatch.setattr(chain, "_launch", chain._launch.__wrapped__)
+    for cache in "_launch", "_site":
+        monkeypatch.setattr(chain, cache, getattr(chain, cache).__wrapped__)
     torch.compiler.reset()
     return gpu.device
 

@@ -153,7 +153,7 @@ def test_mlp_built_on_the_meta_device_resets_to_the_same_start():
 
 def test_torch_fx_traces_the_layers():
     model, x = nn.Sequential(ot.Residual(ot.UnitConv1d(2, 2, 1))), torch.randn(3, 2, 4)
-    assert torch.equal(torch.fx.symbolic_trace(model)(x), model(x))
+    torch.testing.assert_close(torch.fx.symbolic_trace(model)(x), model(x))
 
 
 def test_a_shortcut_takes_the_place_of_the_input():

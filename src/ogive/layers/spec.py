@@ -1,7 +1,7 @@
 """The static description of a layer, and its call."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -10,9 +10,10 @@ from ogive.frameworks.views import Views
 from ogive.graph.program import Program, ProgramFamily, Shape
 from ogive.layers import channels
 from ogive.layers.storage import Defaults, Readings, reader
-from ogive.memo import recent
+from ogive.memo import Memo, recent
 
 Array = Any
+_shared_memo = recent(Memo)
 
 
 class PlainCall(NamedTuple):
@@ -74,11 +75,12 @@ class Spec:
         return f._family, tuple(name for name, _ in values), tuple(n for _, n in self.fixed)
 
     @functools.cached_property
-    def plain_call(self) -> Callable[[Shape], PlainCall | None]:
-        """For the shape of an x, the call as a program, or None if that needs `apply`."""
-        return recent(self._plain_call)
+    def memo(self) -> Memo:
+        """Equal specs share one, which then stays in the processor's cache."""
+        return _shared_memo(self)
 
-    def _plain_call(self, shape: Shape) -> PlainCall | None:
+    def plain_call(self, shape: Shape) -> PlainCall | None:
+        """For the shape of an x, the call as a program, or None if that needs `apply`."""
         rank, axis = len(shape), self.axis
         if not (rank and (found := self.in_family)):
             return None

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from ogive.frameworks.torch import chain, dynamo, layered, operator, private
+from ogive.frameworks.torch.repeating import Run, Site
 from ogive.graph.chain import Chain
 
 _library = torch.library.Library("ogive", "FRAGMENT")
 # The tensors are x, the parameters and any masks. For a backward pass, the cotangent and what was
-# kept come first. `kept` is the length of that. `activation` is a program's key.
+# kept follow. `kept` is the length of that. `activation` is a program's key.
 _CHAIN = "str activation, float[] numbers, bool has_masks, Tensor[] tensors"
 _TAGS = (torch.Tag.pt2_compliant_tag,)
 _library.define(f"chain({_CHAIN}, bool is_training, SymInt kept) -> Tensor[]", tags=_TAGS)
@@ -56,7 +57,7 @@ class _Node(torch.autograd.Function):
         if torch.is_grad_enabled():
             return None, None, *chain.recorded_backward(ctx.described, cotangent, *tensors)
         gradients = torch.ops.ogive.chain_backward(
-            *_as_arguments(ctx.described), [cotangent, kept, *tensors], is_x_wanted
+            *_as_arguments(ctx.described), [*tensors, cotangent, kept], is_x_wanted
         )
         if chain.is_layered(kept.device):  # here, as an operator's results may not share memory
             gradients = layered.unstacked(gradients, is_x_wanted)
@@ -79,23 +80,24 @@ def _launch(keys: Sequence[Any], tensors: Sequence[Tensor], is_training: bool) -
     return launch
 
 
-def _in_c_order(planned: chain.Planned, tensors: list[Tensor]) -> list[int]:
-    """Their addresses. Copies take the place of those that are in another order."""
-    if not (addresses := planned.addresses(*tensors)):
-        tensors[:] = (each.resolve_neg().contiguous() for each in tensors)
-    return addresses or list(map(Tensor.data_ptr, tensors))
+def _run(launch: chain.Launch, site: Site[Run], tensors: list[Tensor]) -> list[Tensor]:
+    if not (ready := site.prepare(tensors)):
+        tensors = [each.as_subclass(Tensor).resolve_neg().contiguous() for each in tensors]
+        ready = site.prepare(tensors)
+    assert ready, "the graph's guards let only such shapes in"
+    return list(ready[0](tensors if launch.is_layered else ready[1], False))
 
 
 def _forward(*arguments: Any) -> list[Tensor]:
     *keys, tensors, is_training, _ = arguments
     launch = _launch(keys, tensors, is_training)
-    return launch.forward(tensors, _in_c_order(launch.for_forward, tensors))
+    return _run(launch, launch.for_forward, tensors)
 
 
 def _backward(*arguments: Any) -> list[Tensor]:
     *keys, tensors, is_x_wanted = arguments
-    launch = _launch(keys, tensors[2:], is_training=True)
-    return launch.backward(tensors, _in_c_order(launch.for_backward, tensors), is_x_wanted)
+    launch = _launch(keys, tensors[:-2], is_training=True)
+    return _run(launch, launch.for_backward(is_x_wanted, in_stacks=True), tensors)
 
 
 def _fake_forward(*arguments: Any) -> list[Tensor]:
@@ -104,7 +106,7 @@ def _fake_forward(*arguments: Any) -> list[Tensor]:
 
 
 def _fake_backward(*arguments: Any) -> list[Tensor]:
-    *keys, (_, _, x, *parameters), is_x_wanted = arguments
+    *keys, (x, *parameters, _, _), is_x_wanted = arguments
     described = _from_arguments(*keys)
     shapes = [each.shape for each in parameters[: len(parameters) - described.has_masks]]
     if chain.is_layered(x.device):

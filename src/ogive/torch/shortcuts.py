@@ -11,16 +11,19 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ogive.formulas import rows
-from ogive.frameworks.torch.autograd import apply_directly
-from ogive.frameworks.torch.kernels import PLAIN
+from ogive.frameworks.torch import chain
+from ogive.frameworks.torch.autograd import apply_directly, site
 from ogive.frameworks.torch.private import is_eager
-from ogive.graph.chain import INVERSE_NORMS
+from ogive.frameworks.torch.repeating import PLAIN
+from ogive.graph.chain import INVERSE_NORMS, Chain
 from ogive.graph.program import Shape
 from ogive.layers.recipe import residual_program
 from ogive.layers.spec import Spec
 from ogive.memo import recent
 from ogive.targets.geometry import dense
+from ogive.torch import recomputing
 
+_ALONE = Chain(), Chain(centre=True)
 # A small convolution has few products, and few rows in one window of each sample.
 _MOST_PRODUCTS, _MOST_ROWS = 3 << 20, 32
 _POSITIONS_PER_READING = 16  # what it costs that each sample reads the weights again
@@ -30,11 +33,16 @@ def applied(spec: Spec, x: Tensor, arrays: Mapping[str, Any]) -> Tensor | None:
     """`spec.apply(x, arrays)`, or None if that takes the general way or an array is missing."""
     if is_dynamo_compiling() or type(x) is not Tensor or not is_eager() or x.is_nested:
         return None
-    if not (call := spec.plain_call(x.shape)):
+    if not (found := spec.memo[_site](x.shape, torch.is_grad_enabled())):
         return None
-    program, names, numbers, views = call
-    results = apply_directly(program, (x, *map(arrays.get, names), *numbers), views)
-    return results[0] if results else None
+    calls, names, numbers = found
+    ready = calls.prepare(values := (x, *map(arrays.get, names), *numbers))
+    return ready and ready[0](ready[1], *values)[0]
+
+
+def _site(spec: Spec, shape: Shape, is_recording: bool) -> Any:
+    call = spec.plain_call(shape)
+    return call and (site(call.program, call.views, is_recording), call.names, call.numbers)
 
 
 def unit_weights(weight: Tensor, centre: bool) -> Tensor | None:
@@ -44,6 +52,21 @@ def unit_weights(weight: Tensor, centre: bool) -> Tensor | None:
     program, views = _for_unit_weights(weight.shape, weight.stride(), centre)
     results = apply_directly(program, (weight,), views)
     return results[0] if results else None
+
+
+def unit_product(x: Tensor, weight: Tensor, bias: Any, width: int, centre: bool) -> Tensor | None:
+    """A unit linear layer as a chain on a CPU, or None if that takes the general way."""
+    if is_dynamo_compiling() or type(x) not in PLAIN or not is_eager() or x.is_nested:
+        return None
+    is_mixed = torch.is_autocast_enabled("cpu") or (bias is not None and bias.dtype is not x.dtype)
+    if is_mixed or not x.is_cpu:
+        return None
+    arguments = _ALONE[bool(centre)], width, (weight,)
+    if x.numel() < recomputing.FEWEST_ENTRIES:
+        y = chain.run(x, *arguments)
+    else:
+        y = recomputing.without_keeping(x, chain.run, *arguments)
+    return y if y is None or bias is None else y + bias
 
 
 def residual(x: Any, added: Any, share: float) -> Tensor | None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from ogive.frameworks.torch import chain, private
-from ogive.frameworks.torch.kernels import PLAIN
+from ogive.frameworks.torch.repeating import PLAIN
 from ogive.graph.chain import Chain
 from ogive.torch import recomputing
 from ogive.torch.activations import Normalized

@@ -11,7 +11,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from ogive.frameworks.adapter import Adapter
-from ogive.frameworks.torch import autograd, export, kernels, routes
+from ogive.frameworks.torch import autograd, export, routes
+from ogive.frameworks.torch.repeating import PLAIN
 from ogive.frameworks.views import Views
 from ogive.graph.program import ProgramFamily
 
@@ -50,7 +51,7 @@ class TorchAdapter(Adapter):
     def is_concrete(self, value: Tensor) -> bool:
         if torch.compiler.is_compiling() or not autograd.is_eager():
             return False
-        return type(value) in kernels.PLAIN and value.is_cpu
+        return type(value) in PLAIN and value.is_cpu
 
     def can_pair_halves(self, packed: Tensor) -> bool:
         """The standard operators of an export do better on two arrays than on rows of two.

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ import ogive.frameworks.torch as adapter
 from ogive.frameworks.torch import kept, kernels, private
 from ogive.frameworks.torch.kept import Dropped
 from ogive.frameworks.torch.private import is_eager
+from ogive.frameworks.torch.repeating import PLAIN, Passes, Ready, Run, Site, Way
 from ogive.frameworks.views import Views, inward, outward
 from ogive.graph.program import Program
 from ogive.graph.split import Split, on_arrays
@@ -24,19 +25,46 @@ def apply_directly(
     program: Program, values: Sequence[Any], views: Views = ()
 ) -> Sequence[Tensor] | None:
     """The short way for plain tensors, or else None. Call it only if `is_eager()`."""
-    if not (ready := kernels.prepare(program, values, views)):
+    if type(first := values[0]) not in PLAIN or first.is_nested:
         return None
-    launch, arguments = ready
-    if torch.is_grad_enabled():
-        for value in values:
-            if type(value) is not float and value.requires_grad:
-                return _apply_direct((program, views), ready, *values)[: len(program.outputs)]
-    return launch.run(arguments, True)
+    calls = program.memo[site](views, torch.is_grad_enabled(), first.shape, len(values))
+    ready = calls.prepare(values)
+    return ready and ready[0](ready[1], *values)
+
+
+def site(program: Program, views: Views, is_recording: bool, *_key: Any) -> Site[Way]:
+    """For `apply_directly`. A caller that keeps one spares the search for it."""
+
+    def find(values: Sequence[Any]) -> Ready[Way]:
+        if not (ready := kernels.look_up(program, views, values)):
+            return None
+        wanted = [None if type(v) is float else is_recording and v.requires_grad for v in values]
+        return program.memo[_way](views, ready[0], *wanted), ready[1]
+
+    return Site(find)
+
+
+def _way(program: Program, views: Views, launch: kernels.Launch, *wants: bool | None) -> Way:
+    """`wants` has None for a number, and otherwise says whether a gradient is wanted."""
+    if not any(wanted := tuple(map(bool, wants))):
+        return lambda arguments, *_: launch.run(arguments, True)
+    training, call, count = launch.training(wanted), (program, views), len(program.outputs)
+    if count > 1 or None in wants or (training and training.dropped):
+        how = training or launch.run
+        return lambda arguments, *values: _apply_direct(call, (how, arguments), *values)[:count]
+
+    def find(tensors: Sequence[Tensor]) -> Ready[Run]:
+        vjp = training.split.backward if training else program.vjp(wanted)
+        ready = kernels.look_up(vjp, views, tensors)
+        return ready and (ready[0].run, ready[1])
+
+    recorded = functools.partial(_plain_gradients, call, wanted)
+    return Passes(training.forward if training else launch.run, Site(find), recorded, wanted).way
 
 
 def record_split(program: Program, training: kernels.Training, values: Sequence[Any]) -> Any:
     """The outputs of `program`, from a forward half that takes `values` as they are."""
-    ready = SimpleNamespace(training=lambda wanted: training), list(values)
+    ready = training, list(values)
     return _apply_direct((program, ()), ready, *values)[: len(program.outputs)]
 
 
@@ -122,10 +150,24 @@ def _recorded_backward(
     ctx: Any, *cotangents: Tensor | None, saved: tuple[Any, ...] = ()
 ) -> tuple[Tensor | None, ...]:
     """A backward pass that may itself be differentiated or traced, so its views are torch's."""
-    ((program, views), split, _), wanted = ctx.call, tuple(ctx.needs_input_grad[2:])
+    (call, split, _), wanted = ctx.call, tuple(ctx.needs_input_grad[2:])
     if all(cotangent is None for cotangent in cotangents):
         return (None,) * (2 + len(wanted))
-    saved = saved or _saved(ctx)[2]
+    return _gradients(call, split, wanted, saved or _saved(ctx)[2], cotangents)
+
+
+def _plain_gradients(call: Any, wanted: Any, cotangent: Tensor, *inputs: Tensor) -> Sequence[Any]:
+    return _gradients(call, None, wanted, inputs, (cotangent,))[2:]
+
+
+def _gradients(
+    call: tuple[Program, Views],
+    split: Split | None,
+    wanted: tuple[bool, ...],
+    saved: tuple[Any, ...],
+    cotangents: tuple[Tensor | None, ...],
+) -> tuple[Tensor | None, ...]:
+    program, views = call
     values = kept.as_tensors(saved[: len(wanted)], saved[-1])
     given, values, views = _given(values, cotangents[: len(program.shaped_as)], views)
     inputs = list(inward(values, views, torch.movedim) if views else values)
@@ -176,13 +218,15 @@ def _spread(results: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Tensor |
 
 
 class _Direct(torch.autograd.Function):
+    """For the calls that are no `Passes`."""
+
     @staticmethod
     def forward(ctx: Any, call: tuple[Program, Views], ready: Any, *values: Any) -> Any:
-        launch, arguments = ready
-        if (training := launch.training(ctx.needs_input_grad[2:])) is None:
+        how, arguments = ready  # a `Training`, or else a launch's `run`
+        if type(how) is not kernels.Training:
             _save(ctx, call, values)
-            return launch.run(arguments, False)
-        split, forward, dropped, new_anchor = training
+            return how(arguments, False)
+        split, forward, dropped, new_anchor = how
         results = forward(arguments, False)
         count = len(split.forward.outputs)
         anchor = (new_anchor(),) if dropped else ()

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ogive.frameworks.torch import autograd, kernels, layered, private
-from ogive.frameworks.torch.kernels import PLAIN
+from ogive.frameworks.torch.repeating import PLAIN, Passes, Ready, Run, Site, Way
 from ogive.graph.chain import CENTRED, UNIT, Chain
 from ogive.graph.program import Program, Shape
 from ogive.targets.cpu.chains import limits
@@ -26,6 +26,7 @@ from ogive.targets.geometry import dense
 _MOST_PRODUCTS = 1 << 27  # in a layer on a CPU
 # Beyond these a GPU is busy anyway, and to hold all layers' gradients at once takes much memory.
 _MOST_GPU_WIDTH, _MOST_GPU_ENTRIES = 1 << 10, 1 << 19
+_MOST_LAUNCHES = 64  # few, as each holds a record of all its layers
 _DTYPES = (torch.float32, torch.float64)
 _traits = operator.attrgetter("dtype", "shape", "device")
 
@@ -81,63 +82,88 @@ def run(x: Tensor, chain: Chain, width: int, parameters: Sequence[Any]) -> Tenso
     """The last layer's output, for an x that it `takes`; or None if there is no gain, or if a
     parameter is unusual. `parameters` has each layer's weights and then its arrays, and
     ends with any masks."""
-    is_training = torch.is_grad_enabled() and (
-        x.requires_grad or any(type(each) in PLAIN and each.requires_grad for each in parameters)
-    )
-    if not (launch := launch_for(chain, x, width, len(parameters), is_training)):
-        return None
-    x = x.resolve_neg().contiguous()
-    if not (addresses := launch.for_forward.addresses(x, *parameters)):
-        return None
-    if not is_training:
-        return launch.forward((x, *parameters), addresses)[0]
-    return _apply(launch, addresses, x, *parameters)
+    modes = torch.is_grad_enabled(), torch.get_num_threads()
+    calls = _site(chain, width, len(parameters), x.shape, *modes)
+    if not (ready := calls.prepare((x, *parameters))):
+        could_run = x.layout is torch.strided and gains(x.shape, width, x.device)
+        if not could_run or (x.is_contiguous() and not x.is_neg()):
+            return None
+        x = x.resolve_neg().contiguous()
+        ready = calls.prepare((x, *parameters))
+    return ready and ready[0](ready[1], x, *parameters)[0]
 
 
-class Planned:
-    """The tensors that a launch expects."""
+@functools.lru_cache(maxsize=_MOST_LAUNCHES)
+def _site(chain: Chain, width: int, count: int, *_key: Any) -> Site[Way]:
+    def find(tensors: Sequence[Any]) -> Ready[Way]:
+        wanted = [type(each) in PLAIN and each.requires_grad for each in tensors]
+        is_training = torch.is_grad_enabled() and any(wanted)
+        if not (launch := launch_for(chain, tensors[0], width, count, is_training)):
+            return None
+        ready = launch.for_forward.prepare(tensors)
+        return ready and (launch.way(wanted[0]), ready[1])
 
-    def __init__(self, dtype: torch.dtype, device: torch.device, shapes: Sequence[Shape]) -> None:
-        self._traits = [(dtype, each, device) for each in shapes]
-        self._are_alike = private.likeness_to()
-
-    def addresses(self, *tensors: Any) -> list[int]:
-        """Empty unless all are as planned, in C order."""
-        if not self._are_alike(*tensors):
-            if not self._fit(tensors):
-                return []
-            self._are_alike = private.likeness_to(tensors)
-        addresses = list(map(Tensor.data_ptr, tensors))
-        return addresses if all(addresses) else []
-
-    def _fit(self, tensors: Sequence[Any]) -> bool:
-        if not PLAIN.issuperset(map(type, tensors)):
-            return False
-        try:
-            is_planned = list(map(_traits, tensors)) == self._traits
-            is_dense = is_planned and all(each.data_ptr() for each in tensors)
-        except RuntimeError:  # it has no memory of its own, as a sparse or batched tensor
-            return False
-        return is_dense and all(each.is_contiguous() and not each.is_neg() for each in tensors)
+    return Site(find)
 
 
 class Launch:
-    """Runs a chain on tensors of fixed shapes."""
+    """Runs a chain on tensors of fixed shapes. Its passes are those of `Passes`."""
 
     def __init__(self, chain: Chain, dtype: torch.dtype, device: torch.device, *sizes: Any) -> None:
-        (shape, width, depth, is_training, _), self.chain = sizes, chain
-        inputs = _shapes_of_inputs(chain, shape, width, depth)
-        kept = chain.kept_size(prod(shape[:-1]), width, depth, is_training)
+        shape, width, depth, self._is_training, _ = sizes
+        self._chain, self.is_layered = chain, is_layered(device)
+        self._inputs = inputs = _shapes_of_inputs(chain, shape, width, depth)
+        kept = chain.kept_size(prod(shape[:-1]), width, depth, self._is_training)
         results = [(*shape[:-1], width), (kept,)]
-        self.for_forward = Planned(dtype, device, inputs)
-        self.for_backward = Planned(dtype, device, results + inputs)
-        self.is_layered = is_layered(device)
-        passes = (
+        self._passes = passes = (
             layered.Layered(chain, *sizes[:-1])
             if self.is_layered
             else Native(chain, kernels.DTYPES[dtype], inputs, results, *sizes[1:])
         )
-        self.forward, self.backward = passes.forward, passes.backward
+        self._expecting = functools.partial(_expecting, dtype, device)
+        self._backward_inputs = inputs + results
+        self.for_forward = self._expecting(inputs, passes.forward)
+        self.for_backward = functools.cache(self._for_backward)
+        self.way = functools.cache(self._way)
+
+    def _for_backward(self, is_x_wanted: bool, *, in_stacks: bool = False) -> Site[Run]:
+        run = self._passes.backward(is_x_wanted)
+        if self.is_layered and not in_stacks:
+            return self._expecting(
+                self._backward_inputs, lambda *given: layered.unstacked(run(*given), is_x_wanted)
+            )
+        return self._expecting(self._backward_inputs, run)
+
+    def _way(self, is_x_wanted: bool) -> Way:
+        forward: Run = self._passes.forward
+        masks, is_layered = self._chain.has_masks, self.is_layered
+        if not self._is_training:
+            return lambda addresses, *tensors: forward(tensors if is_layered else addresses, True)
+        wanted = is_x_wanted, *[True] * (len(self._inputs) - 1 - masks), *[False] * masks
+        recorded = functools.partial(recorded_backward, self._chain)
+        backward = self.for_backward(is_x_wanted)
+        return Passes(forward, backward, recorded, wanted, takes_tensors=is_layered).way
+
+
+def _expecting(
+    dtype: torch.dtype, device: torch.device, shapes: list[Shape], run: Run
+) -> Site[Run]:
+    """Only tensors of these shapes, in C order."""
+    traits = [(dtype, each, device) for each in shapes]
+
+    def find(tensors: Sequence[Any]) -> Ready[Run]:
+        if not PLAIN.issuperset(map(type, tensors)):
+            return None
+        try:
+            if list(map(_traits, tensors)) != traits:
+                return None
+            addresses = list(map(Tensor.data_ptr, tensors))
+        except RuntimeError:  # it has no memory of its own, as a sparse or batched tensor
+            return None
+        is_dense = all(each.is_contiguous() and not each.is_neg() for each in tensors)
+        return (run, addresses) if is_dense and all(addresses) else None
+
+    return Site(find)
 
 
 class Native:
@@ -151,27 +177,15 @@ class Native:
 
         *batch, fan_in = inputs[0]
         self._call = ChainCall(chain, Sizes(dtype, prod(batch), fan_in, *sizes))
-        self._new_results, self._new_gradients = (
-            [kernels.allocator(dense(dtype, n, range(len(n))), kernels.CPU) for n in shapes]
+        outputs, self._gradients = (
+            [dense(dtype, shape, range(len(shape))) for shape in shapes]
             for shapes in (results, inputs[: len(inputs) - chain.has_masks])
         )
+        self.forward = kernels.NativeLaunch(outputs, self._call.forward).run
 
-    def forward(self, inputs: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
-        """y, and then what the backward pass needs."""
-        results = list(map(operator.call, self._new_results))
-        team = kernels.team(torch.get_num_threads())
-        self._call.forward([*map(Tensor.data_ptr, results), *addresses], team)
-        return results
-
-    def backward(
-        self, tensors: Sequence[Tensor], addresses: list[int], is_x_wanted: bool
-    ) -> list[Tensor]:
-        """The gradients of x, if it is wanted, and of the parameters. The tensors are y's
-        cotangent, what was kept, and the inputs."""
-        gradients = list(map(operator.call, self._new_gradients[not is_x_wanted :]))
-        addresses += map(Tensor.data_ptr, gradients)
-        self._call.backward(is_x_wanted)(addresses, kernels.team(torch.get_num_threads()))
-        return gradients
+    def backward(self, is_x_wanted: bool) -> Run:
+        gradients = self._gradients[not is_x_wanted :]
+        return kernels.NativeLaunch(gradients, self._call.backward(is_x_wanted)).run
 
 
 def launch_for(chain: Chain, x: Tensor, width: int, count: int, is_training: bool) -> Launch | None:
@@ -180,7 +194,7 @@ def launch_for(chain: Chain, x: Tensor, width: int, count: int, is_training: boo
     return _launch(chain, x.dtype, x.device, *sizes)
 
 
-@functools.lru_cache(maxsize=64)  # few, as each holds a record of all its layers
+@functools.lru_cache(maxsize=_MOST_LAUNCHES)
 def _launch(chain: Chain, dtype: torch.dtype, device: torch.device, *sizes: Any) -> Launch | None:
     shape, width, count, *options = sizes
     depth = count // (1 + chain.arrays)
@@ -188,33 +202,6 @@ def _launch(chain: Chain, dtype: torch.dtype, device: torch.device, *sizes: Any)
     if all(gains(each, width, device) for each in shapes) and can_launch(dtype, device, depth):
         return Launch(chain, dtype, device, shape, width, depth, *options)
     return None
-
-
-class _Node(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, launch: Launch, addresses: Any, *inputs: Tensor) -> Tensor:
-        y, kept = launch.forward(inputs, addresses)
-        ctx.launch = launch
-        ctx.save_for_backward(kept, *inputs)
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        launch, saved = ctx.launch, ctx.saved_tensors
-        # Nothing may differentiate or watch it. Hooks may have changed what was saved.
-        if not is_dynamo_compiling() and not torch.is_grad_enabled() and private.is_eager():
-            tensors = cotangent.contiguous(), *saved
-            if addresses := launch.for_backward.addresses(*tensors):
-                is_x_wanted = ctx.needs_input_grad[2]
-                gradients = launch.backward(tensors, addresses, is_x_wanted)
-                if launch.is_layered:
-                    gradients = layered.unstacked(gradients, is_x_wanted)
-                return *[None] * (3 - is_x_wanted), *gradients, *[None] * launch.chain.has_masks
-        return None, None, *recorded_backward(launch.chain, cotangent, *saved[1:])
-
-
-_apply = private.bare_apply(_Node)
-private.shorten_backward(_Node, _Node.backward)
 
 
 def recorded(chain: Chain, x: Tensor, *parameters: Tensor) -> tuple[Tensor, list[Any]]:

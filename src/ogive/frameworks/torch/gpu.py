@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -62,7 +63,8 @@ class GpuLaunch(Launch):
         if self._current_device() != self._index:
             with torch.cuda.device(self._index):
                 return self.run(arguments, inferring)
-        outputs = self.new_outputs(arguments)
+        outputs = tuple(map(operator.call, self.allocators))
+        arguments += map(Tensor.data_ptr, outputs)
         launcher, stream = self._launcher, self._stream(self._index)
         # A CUDA graph would hold the block's address for longer than we hold the block.
         if inferring and self._remembering and not torch.cuda.is_current_stream_capturing():

@@ -16,6 +16,7 @@ from torch import Tensor
 from ogive.frameworks.forks import is_forked
 from ogive.frameworks.torch import kept, private
 from ogive.frameworks.torch.kept import Dropped
+from ogive.frameworks.torch.repeating import PLAIN, Ready, Site
 from ogive.frameworks.views import Views, inward, outward
 from ogive.graph.program import Program
 from ogive.graph.split import Split
@@ -31,33 +32,22 @@ DTYPES = {
 BY_NAME = {name: dtype for dtype, name in DTYPES.items()} | {"uint8": torch.uint8}
 
 CPU = torch.device("cpu")
-PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _NUMBER = (None,) * 4  # in place of a dtype, a shape, strides and a device
 
 
-def prepare(
-    program: Program, values: Sequence[Any], views: Views = ()
-) -> tuple[Launch, list[Any]] | None:
+def prepare(program: Program, values: Sequence[Any], views: Views = ()) -> Ready[Launch]:
     """A launch and the addresses for it, or None if no kernel can take the values as they are."""
     if type(first := values[0]) not in PLAIN or first.is_nested:
-        return _look_up(program, values, views)
-    last = program.memo[_last_call](views, first.shape, len(values))
-    is_alike, launch = last
-    if is_alike(*values) and all(addresses := list(map(Tensor.data_ptr, values))):
-        return launch, addresses
-    if (ready := _look_up(program, values, views)) and PLAIN.issuperset(map(type, values)):
-        last[:] = private.likeness_to(values), ready[0]
-    return ready
+        return look_up(program, views, values)
+    return program.memo[_site](views, first.shape, len(values)).prepare(values)
 
 
-def _last_call(program: Program, *key: Any) -> list[Any]:
-    """A place for a launch, and for the test of whether it fits."""
-    return [private.likeness_to(), None]
+def _site(program: Program, views: Views, *_key: Any) -> Site[Launch]:
+    return Site(functools.partial(look_up, program, views))
 
 
-def _look_up(
-    program: Program, values: Sequence[Any], views: Views
-) -> tuple[Launch, list[Any]] | None:
+def look_up(program: Program, views: Views, values: Sequence[Any]) -> Ready[Launch]:
+    """`prepare`, with no memory of the last call."""
     signature: tuple[Any, ...] = (views,)  # with True for the CPU, which is quicker to look up
     arguments = []
     try:
@@ -135,7 +125,7 @@ def _plan(program: Program, inputs: Sequence[Layout], device: torch.device) -> L
     if not has_kernels(device):
         return None
     if device.type == "cpu":
-        return _CpuLaunch(program, inputs, device)
+        return _cpu_launch(program, inputs, device)
     from ogive.frameworks.torch import gpu
 
     return gpu.GpuLaunch(program, inputs, device)
@@ -151,7 +141,7 @@ class Training(NamedTuple):
 
 
 class Launch(abc.ABC):
-    """Runs one program on tensors of fixed layouts."""
+    """Runs one program, or one pass of a chain, on tensors of fixed layouts."""
 
     training: Callable[[tuple[bool, ...]], Training | None]  # given the inputs that need gradients
 
@@ -161,7 +151,7 @@ class Launch(abc.ABC):
 
     def allocate_as(self, outputs: Sequence[Layout]) -> None:
         self.outputs = outputs
-        self._allocators = list(map(self.allocator, outputs))
+        self.allocators = list(map(self.allocator, outputs))
 
     def allocator(self, layout: Layout) -> Callable[[], Tensor]:
         return allocator(layout, self.device)
@@ -173,12 +163,6 @@ class Launch(abc.ABC):
         `inferring` says that no gradient is recorded, so the parameters are likely to come again.
         """
 
-    def new_outputs(self, arguments: list[Any]) -> tuple[Tensor, ...]:
-        """Allocate the outputs, and append their addresses."""
-        outputs = tuple(map(operator.call, self._allocators))
-        arguments += map(Tensor.data_ptr, outputs)
-        return outputs
-
 
 def allocator(layout: Layout, device: torch.device) -> Callable[[], Tensor]:
     shape, strides, dtype = layout.shape, layout.strides, BY_NAME[layout.dtype]
@@ -187,18 +171,25 @@ def allocator(layout: Layout, device: torch.device) -> Callable[[], Tensor]:
     return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
-class _CpuLaunch(Launch):
-    def __init__(self, program: Program, inputs: Sequence[Layout], device: torch.device) -> None:
-        from ogive.targets.cpu.call import Call
+class NativeLaunch(Launch):
+    """On a CPU. A way takes the arguments with the outputs' addresses, and a team."""
 
-        call = Call(program, inputs)
-        super().__init__(call.plan.outputs, device)
-        self._ways = call.run, call.run_remembering if call.can_remember else call.run
+    def __init__(self, outputs: Sequence[Layout], way: Any, way_to_infer: Any = None) -> None:
+        super().__init__(outputs, CPU)
+        self._ways = way, way_to_infer or way
 
     def run(self, arguments: list[Any], inferring: bool) -> tuple[Tensor, ...]:
-        outputs = self.new_outputs(arguments)
+        outputs = tuple(map(operator.call, self.allocators))
+        arguments += map(Tensor.data_ptr, outputs)
         self._ways[inferring](arguments, team(torch.get_num_threads()))
         return outputs
+
+
+def _cpu_launch(program: Program, inputs: Sequence[Layout], device: torch.device) -> Launch:
+    from ogive.targets.cpu.call import Call
+
+    call = Call(program, inputs)
+    return NativeLaunch(call.plan.outputs, call.run, call.can_remember and call.run_remembering)
 
 
 @functools.cache

@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 
 from ogive.frameworks.torch import kernels
+from ogive.frameworks.torch.repeating import Run
 from ogive.graph.chain import UNIT, Chain
 from ogive.graph.program import Program, Shape, program
 
 
 class Layered:
-    """As `chain.Native`, for a chain with an activation and two layers or more."""
+    """As `chain.Native`, for a chain with an activation and two layers or more. It takes tensors
+    in place of their addresses."""
 
     def __init__(self, chain: Chain, shape: Shape, width: int, depth: int, is_training: bool):
         self._chain, self._stages = chain, chain.stages(is_training)
@@ -29,7 +31,7 @@ class Layered:
         if backward := self._stages.backward:
             self._to_product = program(backward.inputs, backward.outputs[:1])
 
-    def forward(self, inputs: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
+    def forward(self, inputs: Sequence[Tensor], inferring: bool) -> list[Tensor]:
         (x, parameters, masks), arrays = self._split(inputs), self._chain.arrays
         kept = x.new_empty(self._kept)
         tables, products = self._parts(kept)
@@ -46,11 +48,12 @@ class Layered:
             y = activation(i)
         return [y.resize_(*x.shape[:-1], self._width), kept]
 
-    def backward(
-        self, tensors: Sequence[Tensor], addresses: list[int], is_x_wanted: bool
-    ) -> list[Tensor]:
-        """The gradients in stacks, for `unstacked`."""
-        (cotangent, kept), (x, parameters, masks) = tensors[:2], self._split(tensors[2:])
+    def backward(self, is_x_wanted: bool) -> Run:
+        """It gives the gradients in stacks, for `unstacked`."""
+        return lambda tensors, _: self._gradients(tensors, is_x_wanted)
+
+    def _gradients(self, tensors: Sequence[Tensor], is_x_wanted: bool) -> list[Tensor]:
+        (x, parameters, masks), (cotangent, kept) = self._split(tensors[:-2]), tensors[-2:]
         (tables, products), weights = self._parts(kept), self._weights(parameters)
         first, others = (_run(UNIT, each)[0] for each in weights)
         cotangents = torch.empty_like(products)

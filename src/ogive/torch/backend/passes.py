@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ogive.frameworks.torch import autograd, kernels, private, routes
 from ogive.frameworks.torch.kept import Dropped
+from ogive.frameworks.torch.repeating import PLAIN
 from ogive.graph import ops
 from ogive.graph.calls import inline_calls, inline_undeclared, without_steering
 from ogive.graph.derivatives import pull_back, total
@@ -42,9 +43,7 @@ def is_plain(values: Sequence[Any]) -> bool:
     """Whether kernels may take them, with nothing that watches or transforms the call."""
     try:
         for value in values:
-            if isinstance(value, Tensor) and not (
-                type(value) in kernels.PLAIN and value.data_ptr()
-            ):
+            if isinstance(value, Tensor) and not (type(value) in PLAIN and value.data_ptr()):
                 return False
     except RuntimeError:  # it has no memory of its own, as a sparse or batched tensor
         return False

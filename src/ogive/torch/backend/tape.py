@@ -14,8 +14,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ogive.frameworks.torch.kernels import PLAIN
 from ogive.frameworks.torch.private import saved_tensors_hooks
+from ogive.frameworks.torch.repeating import PLAIN
 from ogive.frameworks.torch.saved import Saved, version
 
 _LONGEST_CHAIN = 4  # of recipes, whose results are all in memory when the last is followed

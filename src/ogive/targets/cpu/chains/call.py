@@ -20,8 +20,8 @@ Run = Callable[[Sequence[int], bytes], None]  # on addresses and a team
 
 
 class ChainCall:
-    """The addresses are those of y or its cotangent, of what is kept, of x, of the parameters, and
-    of any masks. A backward pass also takes those of the gradients that are wanted."""
+    """The addresses are those of x, of the parameters, of any masks, of y or its cotangent, and
+    of what is kept. A backward pass also takes those of the gradients that are wanted."""
 
     def __init__(self, chain: Chain, sizes: passes.Sizes) -> None:
         self._chain, self._sizes = chain, sizes
@@ -46,7 +46,7 @@ class ChainCall:
 
         def run(addresses: Sequence[int], team: bytes) -> None:
             gather(addresses, team)
-            tables = [addresses[1] + offset for offset in offsets]
+            tables = [addresses[-1] + offset for offset in offsets]
             arguments = [tables[0], *tables[:arrays], *chain.numbers, *tables[arrays:]]
             per_channel.run_remembering(arguments, team)
             layers(addresses, team)
@@ -64,11 +64,11 @@ class ChainCall:
 
         operands = passes.Operands(
             numbers=[Address(Place.VALUE, i) for i in range(len(numbers))],
-            y=next(pointers),
-            kept=next(pointers),
             x=next(pointers),
             parameters=layers(),
             masks=next(pointers) if chain.has_masks else None,
+            y=next(pointers),
+            kept=next(pointers),
             to_x=next(pointers) if is_x_wanted else None,
             gradients=layers() if kind is backward else (),
         )

@@ -1,0 +1,107 @@
+"""Calls that are like the last one, with as little Python as possible.
+
+In a small network a line of Python takes about as long as a layer's arithmetic. So all decisions
+are made once, and formulas and chains share one autograd node, which then stays in the cache.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ogive.frameworks.torch import private
+from ogive.frameworks.torch.private import is_eager
+
+PLAIN = frozenset({Tensor, torch.nn.Parameter})
+
+type Ready[T] = tuple[T, list[Any]] | None  # with an address or a number for each value
+type Run = Callable[[Any, bool], Sequence[Tensor]]  # as `kernels.Launch.run`
+type Way = Callable[..., Sequence[Tensor]]  # the outputs, from the addresses and then the values
+
+
+class Site[T]:
+    """Remembers what `find` chose for the last values. Their number must not change."""
+
+    __slots__ = "_find", "_last"
+
+    def __init__(self, find: Callable[[Sequence[Any]], Ready[T]]) -> None:
+        self._find = find
+        self._last: tuple[Callable[..., bool], Any] = private.likeness_to(), None
+
+    def prepare(self, values: Sequence[Any]) -> Ready[T]:
+        is_alike, choice = self._last
+        if is_alike(*values) and all(addresses := list(map(Tensor.data_ptr, values))):
+            return choice, addresses
+        if (ready := self._find(values)) and PLAIN.issuperset(map(type, values)):
+            self._last = private.likeness_to(values), ready[0]
+        return ready
+
+
+class Passes:
+    """A call with one output, whose backward pass gets all its inputs.
+
+    `forward` gives the output and then whatever it keeps. `backward` takes the inputs, the
+    cotangent and what was kept, and gives the gradients that are `wanted`. `recorded` takes the
+    cotangent and the inputs, and gives a gradient or None for each, such that torch can trace it.
+    """
+
+    __slots__ = "backward", "forward", "inputs", "recorded", "spread", "takes_tensors", "way"
+
+    def __init__(
+        self,
+        forward: Run,
+        backward: Site[Run],
+        recorded: Callable[..., Sequence[Tensor | None]],
+        wanted: Sequence[bool],
+        *,
+        takes_tensors: bool = False,  # in place of their addresses
+    ) -> None:
+        self.forward, self.backward, self.recorded = forward, backward, recorded
+        self.inputs, self.takes_tensors = len(wanted), takes_tensors
+        places = itertools.count(1)
+        self.spread = operator.itemgetter(0, 0, *(next(places) if want else 0 for want in wanted))
+        self.way: Way = functools.partial(_apply, self)
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, passes: Passes, addresses: Any, *inputs: Tensor) -> tuple[Tensor]:
+        y, *kept = passes.forward(inputs if passes.takes_tensors else addresses, False)
+        ctx.passes = passes
+        ctx.save_for_backward(*inputs, *kept)
+        ctx.set_materialize_grads(False)
+        return (y,)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
+        """Which only compiled autograd calls."""
+        return _recorded(ctx.passes, cotangent, ctx.saved_tensors)
+
+
+def _backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
+    passes, saved = ctx.passes, ctx.saved_tensors  # which hooks may have changed
+    if cotangent is None or torch.is_grad_enabled() or not is_eager():
+        return _recorded(passes, cotangent, saved)
+    tensors = [*saved]
+    tensors.insert(passes.inputs, cotangent)
+    if not (ready := passes.backward.prepare(tensors)):
+        tensors[passes.inputs] = cotangent.contiguous()
+        if not (ready := passes.backward.prepare(tensors)):
+            return _recorded(passes, cotangent, saved)
+    return passes.spread((None, *ready[0](tensors if passes.takes_tensors else ready[1], True)))
+
+
+def _recorded(passes: Passes, cotangent: Tensor | None, saved: Sequence[Tensor]) -> tuple[Any, ...]:
+    if cotangent is None:
+        return (None,) * (2 + passes.inputs)
+    return None, None, *passes.recorded(cotangent, *saved[: passes.inputs])
+
+
+_apply = private.bare_apply(_Node)
+private.shorten_backward(_Node, _backward)
