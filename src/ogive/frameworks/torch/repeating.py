@@ -7,9 +7,9 @@ are made once, and formulas and chains share one autograd node, which then stays
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Sequence
+from itertools import compress, count
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from ogive.frameworks.torch import private
 from ogive.frameworks.torch.private import is_eager
 
 PLAIN = frozenset({Tensor, torch.nn.Parameter})
+_KNOWN = PLAIN | {float}
 
 type Ready[T] = tuple[T, list[Any]] | None  # with an address or a number for each value
 type Run = Callable[[Any, bool], Sequence[Tensor]]  # as `kernels.Launch.run`
@@ -32,14 +33,23 @@ class Site[T]:
 
     def __init__(self, find: Callable[[Sequence[Any]], Ready[T]]) -> None:
         self._find = find
-        self._last: tuple[Callable[..., bool], Any] = private.likeness_to(), None
+        # A test of the tensors, and the choice. If there were numbers, also all the values' types,
+        # and which were tensors.
+        self._last: tuple[Any, ...] = private.likeness_to(), None, None, None
 
     def prepare(self, values: Sequence[Any]) -> Ready[T]:
-        is_alike, choice = self._last
-        if is_alike(*values) and all(addresses := list(map(Tensor.data_ptr, values))):
-            return choice, addresses
-        if (ready := self._find(values)) and PLAIN.issuperset(map(type, values)):
-            self._last = private.likeness_to(values), ready[0]
+        are_alike, choice, types, are_tensors = self._last
+        if not types:
+            if are_alike(*values) and all(addresses := list(map(Tensor.data_ptr, values))):
+                return choice, addresses
+        elif types == list(map(type, values)) and are_alike(*compress(values, are_tensors)):
+            arguments = [each if type(each) is float else each.data_ptr() for each in values]
+            if all(compress(arguments, are_tensors)):
+                return choice, arguments
+        if (ready := self._find(values)) and _KNOWN.issuperset(types := list(map(type, values))):
+            are_tensors = [each is not float for each in types]
+            are_alike = private.likeness_to(list(compress(values, are_tensors)))
+            self._last = are_alike, ready[0], None if all(are_tensors) else types, are_tensors
         return ready
 
 
@@ -64,7 +74,7 @@ class Passes:
     ) -> None:
         self.forward, self.backward, self.recorded = forward, backward, recorded
         self.inputs, self.takes_tensors = len(wanted), takes_tensors
-        places = itertools.count(1)
+        places = count(1)
         self.spread = operator.itemgetter(0, 0, *(next(places) if want else 0 for want in wanted))
         self.way: Way = functools.partial(_apply, self)
 
@@ -90,10 +100,11 @@ def _backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
         return _recorded(passes, cotangent, saved)
     tensors = [*saved]
     tensors.insert(passes.inputs, cotangent)
-    if not (ready := passes.backward.prepare(tensors)):
+    if not (ready := passes.backward.prepare(tensors)) and cotangent.layout is torch.strided:
         tensors[passes.inputs] = cotangent.contiguous()
-        if not (ready := passes.backward.prepare(tensors)):
-            return _recorded(passes, cotangent, saved)
+        ready = passes.backward.prepare(tensors)
+    if not ready:
+        return _recorded(passes, cotangent, saved)
     return passes.spread((None, *ready[0](tensors if passes.takes_tensors else ready[1], True)))
 
 
