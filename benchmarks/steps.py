@@ -77,6 +77,7 @@ OTHERS = [
     ("`MLP`, 8 × 64", partial(mlps, 64, 8), 4096),
     ("`MLP`, 16 × 256", partial(mlps, 256, 16), 64),
     ("`MLP`, 16 × 256", partial(mlps, 256, 16), 2048),
+    ("`MLP`, 6 × 300", partial(mlps, 300, 6), 100),
     ("`MLP`, 4 × 1024", partial(mlps, 1024, 4), 2),
     ("`MLP`, 4 × 1024", partial(mlps, 1024, 4), 128),
     ("`MLP`, 4 × 1024", partial(mlps, 1024, 4), 1024),
