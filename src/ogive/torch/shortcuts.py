@@ -11,19 +11,16 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ogive.formulas import rows
-from ogive.frameworks.torch import chain
 from ogive.frameworks.torch.autograd import apply_directly, site
 from ogive.frameworks.torch.private import is_eager
 from ogive.frameworks.torch.repeating import PLAIN
-from ogive.graph.chain import INVERSE_NORMS, Chain
+from ogive.graph.chain import INVERSE_NORMS
 from ogive.graph.program import Shape
 from ogive.layers.recipe import residual_program
 from ogive.layers.spec import Spec
 from ogive.memo import recent
 from ogive.targets.geometry import dense
-from ogive.torch import recomputing
 
-_ALONE = Chain(), Chain(centre=True)
 # A small convolution has few products, and few rows in one window of each sample.
 _MOST_PRODUCTS, _MOST_ROWS = 3 << 20, 32
 _POSITIONS_PER_READING = 16  # what it costs that each sample reads the weights again
@@ -52,21 +49,6 @@ def unit_weights(weight: Tensor, centre: bool) -> Tensor | None:
     program, views = _for_unit_weights(weight.shape, weight.stride(), centre)
     results = apply_directly(program, (weight,), views)
     return results[0] if results else None
-
-
-def unit_product(x: Tensor, weight: Tensor, bias: Any, width: int, centre: bool) -> Tensor | None:
-    """A unit linear layer as a chain on a CPU, or None if that takes the general way."""
-    if is_dynamo_compiling() or type(x) not in PLAIN or not is_eager() or x.is_nested:
-        return None
-    is_mixed = torch.is_autocast_enabled("cpu") or (bias is not None and bias.dtype is not x.dtype)
-    if is_mixed or not x.is_cpu:
-        return None
-    arguments = _ALONE[bool(centre)], width, (weight,)
-    if x.numel() < recomputing.FEWEST_ENTRIES:
-        y = chain.run(x, *arguments)
-    else:
-        y = recomputing.without_keeping(x, chain.run, *arguments)
-    return y if y is None or bias is None else y + bias
 
 
 def residual(x: Any, added: Any, share: float) -> Tensor | None:

@@ -6,12 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from ogive.formulas.rows import unit_weights
+from ogive.frameworks.torch import chain
 from ogive.frameworks.torch.private import own_parameters
+from ogive.graph.chain import Chain
 from ogive.layers import recipe
 from ogive.torch import per_sample, recomputing, shortcuts
 from ogive.torch.base import Device, copy_into
 
 torch.fx.wrap("unit_weights")  # which looks at shapes that torch.fx does not know
+_ALONE = Chain(), Chain(centre=True)
 
 
 class _UnitWeights(nn.Module):
@@ -136,10 +139,13 @@ class UnitLinear(_UnitWeights):
             self.register_forward_pre_hook(_keep_off_fast_path)
 
     def _compute(self, x: Tensor, arrays: dict[str, Any]) -> Tensor:
-        weight, bias = arrays["weight"], arrays["bias"]
-        y = shortcuts.unit_product(x, weight, bias, self.out_features, self.centre)
-        if y is None and not self.centre:
-            y = shortcuts.product_in_inference(x, weight, bias)
+        bias, width = arrays["bias"], self.out_features
+        if chain.takes(x) and x.is_cpu and (bias is None or bias.dtype is x.dtype):
+            alone, weights = _ALONE[bool(self.centre)], (arrays["weight"],)
+            y = recomputing.without_keeping(x, chain.run, alone, width, weights)
+            if y is not None:
+                return y if bias is None else y + bias
+        y = None if self.centre else shortcuts.product_in_inference(x, arrays["weight"], bias)
         return super()._compute(x, arrays) if y is None else y
 
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -63,8 +62,7 @@ class GpuLaunch(Launch):
         if self._current_device() != self._index:
             with torch.cuda.device(self._index):
                 return self.run(arguments, inferring)
-        outputs = tuple(map(operator.call, self.allocators))
-        arguments += map(Tensor.data_ptr, outputs)
+        outputs = self.new_outputs(arguments)
         launcher, stream = self._launcher, self._stream(self._index)
         # A CUDA graph would hold the block's address for longer than we hold the block.
         if inferring and self._remembering and not torch.cuda.is_current_stream_capturing():

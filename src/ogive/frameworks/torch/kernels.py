@@ -151,7 +151,7 @@ class Launch(abc.ABC):
 
     def allocate_as(self, outputs: Sequence[Layout]) -> None:
         self.outputs = outputs
-        self.allocators = list(map(self.allocator, outputs))
+        self._allocators = list(map(self.allocator, outputs))
 
     def allocator(self, layout: Layout) -> Callable[[], Tensor]:
         return allocator(layout, self.device)
@@ -162,6 +162,12 @@ class Launch(abc.ABC):
 
         `inferring` says that no gradient is recorded, so the parameters are likely to come again.
         """
+
+    def new_outputs(self, arguments: list[Any]) -> tuple[Tensor, ...]:
+        """Allocate the outputs, and append their addresses."""
+        outputs = tuple(map(operator.call, self._allocators))
+        arguments += map(Tensor.data_ptr, outputs)
+        return outputs
 
 
 def allocator(layout: Layout, device: torch.device) -> Callable[[], Tensor]:
@@ -179,8 +185,7 @@ class NativeLaunch(Launch):
         self._ways = way, way_to_infer or way
 
     def run(self, arguments: list[Any], inferring: bool) -> tuple[Tensor, ...]:
-        outputs = tuple(map(operator.call, self.allocators))
-        arguments += map(Tensor.data_ptr, outputs)
+        outputs = self.new_outputs(arguments)
         self._ways[inferring](arguments, team(torch.get_num_threads()))
         return outputs
 
