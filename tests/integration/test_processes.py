@@ -36,6 +36,11 @@ def test_a_fresh_process_compiles_its_first_call_and_loads_pickles(tmp_path):
     script("first_call", tmp_path / "saved.pt")
 
 
+def test_a_program_may_pause_the_garbage_collector(tmp_path):
+    paused = "import gc, numpy, ogive; gc.disable(); y = ogive.relu(numpy.ones(999)); gc.collect()"
+    assert run("-c", f"{paused}; print(y.sum())", OGIVE_CACHE_DIR=tmp_path) == "999.0\n"
+
+
 def test_deepcopy_and_state_dict():
     model, x = network(), tensors()[0]
     copied, reloaded = copy.deepcopy(model), network()

@@ -147,7 +147,11 @@ def check(build, meaning):
         try:
             # An error inside a transform can leave it switched off for the tests that follow.
             with torch._C._PreserveDispatchKeyGuard(), torch.jit.optimized_execution(False):
-                assert_close(build(f)(X), meaning(X), rtol=1e-9, atol=1e-9)
+                results = build(f)(X), meaning(X)
+                # Some cannot be read. To print one leaves a guard of torch's in a traceback, which
+                # changes the dispatcher's state in whichever later test it is collected.
+                assert_close(*(each.tolist() for each in results), rtol=1e-9, atol=1e-9)
+                assert_close(*results, rtol=1e-9, atol=1e-9)
         finally:
             with contextlib.suppress(RuntimeError):  # a tracer may leave the level open
                 torch._C._exit_dual_level(level=0)

@@ -82,8 +82,21 @@ def _machine() -> llvm.TargetMachine:
     )
 
 
-def optimized(text: str, entry: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
-    module = llvm.parse_assembly(text, llvm.create_context())  # the shared one keeps all constants
+def _compile(source: Callable[[], tuple[str, str]], name: str) -> bytes:
+    text, entry = source()
+    # The shared context would keep all constants. Python's collector may free a context before its
+    # module, which crashes, so nothing is left to it.
+    with (
+        _machine() as machine,
+        llvm.create_context() as context,
+        llvm.parse_assembly(text, context) as module,
+    ):
+        _optimize(module, entry, machine)
+        module.get_function(entry).name = name
+        return machine.emit_object(module)
+
+
+def _optimize(module: llvm.ModuleRef, entry: str, machine: llvm.TargetMachine) -> None:
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name != entry:
@@ -91,19 +104,10 @@ def optimized(text: str, entry: str, machine: llvm.TargetMachine) -> llvm.Module
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     # The code is in vectors already.
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
-    passes = llvm.create_pass_builder(machine, options)
-    manager = passes.getModulePassManager()
-    manager.run(module, passes)
-    # llvmlite's `close` does not reach this method, and would leave 50 KB behind.
-    if dispose := getattr(llvm.newpassmanagers.NewPassManager, "_dispose", None):
-        dispose(manager)
-        manager.detach()
-    return module
-
-
-def _compile(source: Callable[[], tuple[str, str]], name: str) -> bytes:
-    text, entry = source()
-    machine = _machine()
-    module = optimized(text, entry, machine)
-    module.get_function(entry).name = name
-    return machine.emit_object(module)
+    with llvm.create_pass_builder(machine, options) as passes:
+        manager = passes.getModulePassManager()
+        manager.run(module, passes)
+        # llvmlite's `close` does not reach this method, and would leave 50 KB behind.
+        if dispose := getattr(llvm.newpassmanagers.NewPassManager, "_dispose", None):
+            dispose(manager)
+            manager.detach()
