@@ -106,8 +106,8 @@ if __name__ == "__main__":
     if jit.FEATURES.get("avx2"):  # then this processor also runs the older ones' instructions
         jit._PROCESSOR = (jit._PROCESSOR[0], OLDER_PROCESSORS[jit.VECTOR_BITS], "")
     jit.CONVERTS_FLOAT16 = jit.CONVERTS_FLOAT16 and jit.VECTOR_BITS > 128
-    sources, optimize = [], jit.optimized
-    jit.optimized = lambda *args: sources.append(args[0]) or optimize(*args)
+    sources, build = [], jit._compile
+    jit._compile = lambda f, n: sources.append(f()[0]) or build(f, n)
     np.seterr(all="ignore")
     check_functions(np.float32)
     check_functions(np.float64)

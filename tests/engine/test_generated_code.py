@@ -22,8 +22,8 @@ def named(name, shift):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_names_stay_out_of_the_kernel_and_the_cache(name, tmp_path, monkeypatch):
-    sources, optimize = [], jit.optimized
-    monkeypatch.setattr(jit, "optimized", lambda *args: sources.append(args[0]) or optimize(*args))
+    sources, build = [], jit._compile
+    monkeypatch.setattr(jit, "_compile", lambda f, n: sources.append(f()[0]) or build(f, n))
     og.relu(np.ones(2))  # the parts that all kernels share
     sources.clear()
     monkeypatch.setenv("OGIVE_CACHE_DIR", str(tmp_path / "cache"))
