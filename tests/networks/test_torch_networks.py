@@ -201,6 +201,7 @@ def test_a_wide_mlp_learns_with_sgd_at_an_ordinary_rate():
         (lambda: ot.UnitLinear(40, 50, bias=True, centre=True), (30, 40)),
         (lambda: ot.UnitLinear(5000, 50), (3, 5000)),
         (lambda: ot.UnitConv1d(8, 50, 3), (4, 8, 9)),
+        (lambda: ot.UnitConv2d(3, 50, 3, centre=True), (2, 3, 5, 4)),
         (lambda: ot.MLP(3, 2, 50, 3), (600, 3)),
     ],
 )

@@ -80,24 +80,23 @@ def _launch(keys: Sequence[Any], tensors: Sequence[Tensor], is_training: bool) -
     return launch
 
 
-def _run(launch: chain.Launch, site: Site[Run], tensors: list[Tensor]) -> list[Tensor]:
+def _run(site: Site[Run], tensors: list[Tensor]) -> list[Tensor]:
     if not (ready := site.prepare(tensors)):
         tensors = [each.as_subclass(Tensor).resolve_neg().contiguous() for each in tensors]
         ready = site.prepare(tensors)
     assert ready, "the graph's guards let only such shapes in"
-    return list(ready[0](tensors if launch.is_layered else ready[1], False))
+    return list(ready[0](ready[1], False))
 
 
 def _forward(*arguments: Any) -> list[Tensor]:
     *keys, tensors, is_training, _ = arguments
-    launch = _launch(keys, tensors, is_training)
-    return _run(launch, launch.for_forward, tensors)
+    return _run(_launch(keys, tensors, is_training).for_forward, tensors)
 
 
 def _backward(*arguments: Any) -> list[Tensor]:
     *keys, tensors, is_x_wanted = arguments
     launch = _launch(keys, tensors[:-2], is_training=True)
-    return _run(launch, launch.for_backward(is_x_wanted, in_stacks=True), tensors)
+    return _run(launch.for_backward(is_x_wanted, in_stacks=True), tensors)
 
 
 def _fake_forward(*arguments: Any) -> list[Tensor]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ import ogive.frameworks.torch as adapter
 from ogive.frameworks.torch import kept, kernels, private
 from ogive.frameworks.torch.kept import Dropped
 from ogive.frameworks.torch.private import is_eager
-from ogive.frameworks.torch.repeating import PLAIN, Passes, Ready, Run, Site, Way
+from ogive.frameworks.torch.repeating import PLAIN, Passes, Ready, Run, Site, Way, spreader
 from ogive.frameworks.views import Views, inward, outward
 from ogive.graph.program import Program
 from ogive.graph.split import Split, on_arrays
@@ -58,7 +57,9 @@ def _way(program: Program, views: Views, launch: kernels.Launch, *wants: bool | 
         ready = kernels.look_up(vjp, views, tensors)
         return ready and (ready[0].run, ready[1])
 
-    recorded = functools.partial(_plain_gradients, call, wanted)
+    def recorded(cotangent: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
+        return _gradients(call, None, wanted, inputs, (cotangent,))
+
     return Passes(training.forward if training else launch.run, Site(find), recorded, wanted).way
 
 
@@ -115,20 +116,17 @@ def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]
     if split:
         inputs = _for_backward_half(split, values, cotangents)
         vjp = split.backward if inputs else None
-    elif len(cotangents) == 1 and cotangents[0] is not None:  # nearly always, so kept short
+    elif len(cotangents) == 1 and cotangents[0] is not None:  # the usual case, kept short
         vjp = program.memo[Program.vjp](wanted)
     else:
         given, inputs, views = _given(values, cotangents, views)
         vjp = program.vjp(wanted, given) if any(given) else None
     if vjp and not torch.is_grad_enabled():
         if is_eager() and (ready := kernels.prepare(vjp, inputs, views)):
-            results = ready[0].run(ready[1], True)
-            return (
-                (None, None, *results) if len(results) == len(wanted) else _spread(results, wanted)
-            )
+            return spreader(wanted)((None, *ready[0].run(ready[1], True)))
         if split and torch.compiler.is_compiling() and not views:
             inputs = kept.as_tensors(inputs, inputs[program.inputs].new_zeros(0))
-            return _spread(adapter.operator.run(vjp, inputs), wanted)
+            return spreader(wanted)((None, *adapter.operator.run(vjp, inputs)))
     return _recorded_backward(ctx, *cotangents, saved=values)
 
 
@@ -153,11 +151,8 @@ def _recorded_backward(
     (call, split, _), wanted = ctx.call, tuple(ctx.needs_input_grad[2:])
     if all(cotangent is None for cotangent in cotangents):
         return (None,) * (2 + len(wanted))
-    return _gradients(call, split, wanted, saved or _saved(ctx)[2], cotangents)
-
-
-def _plain_gradients(call: Any, wanted: Any, cotangent: Tensor, *inputs: Tensor) -> Sequence[Any]:
-    return _gradients(call, None, wanted, inputs, (cotangent,))[2:]
+    results = _gradients(call, split, wanted, saved or _saved(ctx)[2], cotangents)
+    return spreader(wanted)((None, *results))
 
 
 def _gradients(
@@ -166,7 +161,7 @@ def _gradients(
     wanted: tuple[bool, ...],
     saved: tuple[Any, ...],
     cotangents: tuple[Tensor | None, ...],
-) -> tuple[Tensor | None, ...]:
+) -> Sequence[Tensor]:
     program, views = call
     values = kept.as_tensors(saved[: len(wanted)], saved[-1])
     given, values, views = _given(values, cotangents[: len(program.shaped_as)], views)
@@ -181,7 +176,7 @@ def _gradients(
     if views:
         own = [view for view, want in zip(views, wanted, strict=False) if want]
         results = [outward(r, view, torch.movedim) for r, view in zip(results, own, strict=True)]
-    return _spread(results, wanted)
+    return results
 
 
 def run_recorded(
@@ -210,11 +205,6 @@ def _given(
         tuple(value for value in values if value is not None),
         tuple(view for view, value in zip(views, values, strict=False) if value is not None),
     )
-
-
-def _spread(results: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Tensor | None, ...]:
-    remaining = iter(results)
-    return None, None, *[next(remaining) if want else None for want in wanted]
 
 
 class _Direct(torch.autograd.Function):

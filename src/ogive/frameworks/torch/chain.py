@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import compress
 from math import prod
 from typing import Any
 
@@ -83,7 +84,7 @@ def run(x: Tensor, chain: Chain, width: int, parameters: Sequence[Any]) -> Tenso
     parameter is unusual. `parameters` has each layer's weights and then its arrays, and
     ends with any masks."""
     modes = torch.is_grad_enabled(), torch.get_num_threads()
-    calls = _site(chain, width, len(parameters), x.shape, *modes)
+    calls = _site(chain, width, len(parameters), x.device, x.shape, *modes)
     if not (ready := calls.prepare((x, *parameters))):
         could_run = x.layout is torch.strided and gains(x.shape, width, x.device)
         if not could_run or (x.is_contiguous() and not x.is_neg()):
@@ -94,7 +95,7 @@ def run(x: Tensor, chain: Chain, width: int, parameters: Sequence[Any]) -> Tenso
 
 
 @functools.lru_cache(maxsize=_MOST_LAUNCHES)
-def _site(chain: Chain, width: int, count: int, *_key: Any) -> Site[Way]:
+def _site(chain: Chain, width: int, count: int, device: torch.device, *_key: Any) -> Site[Way]:
     def find(tensors: Sequence[Any]) -> Ready[Way]:
         wanted = [type(each) in PLAIN and each.requires_grad for each in tensors]
         is_training = torch.is_grad_enabled() and any(wanted)
@@ -103,7 +104,7 @@ def _site(chain: Chain, width: int, count: int, *_key: Any) -> Site[Way]:
         ready = launch.for_forward.prepare(tensors)
         return ready and (launch.way(wanted[0]), ready[1])
 
-    return Site(find)
+    return _site_on(device, find)
 
 
 class Launch:
@@ -111,13 +112,13 @@ class Launch:
 
     def __init__(self, chain: Chain, dtype: torch.dtype, device: torch.device, *sizes: Any) -> None:
         shape, width, depth, self._is_training, _ = sizes
-        self._chain, self.is_layered = chain, is_layered(device)
+        self._chain, self._is_layered = chain, is_layered(device)
         self._inputs = inputs = _shapes_of_inputs(chain, shape, width, depth)
         kept = chain.kept_size(prod(shape[:-1]), width, depth, self._is_training)
         results = [(*shape[:-1], width), (kept,)]
         self._passes = passes = (
             layered.Layered(chain, *sizes[:-1])
-            if self.is_layered
+            if self._is_layered
             else Native(chain, kernels.DTYPES[dtype], inputs, results, *sizes[1:])
         )
         self._expecting = functools.partial(_expecting, dtype, device)
@@ -128,7 +129,7 @@ class Launch:
 
     def _for_backward(self, is_x_wanted: bool, *, in_stacks: bool = False) -> Site[Run]:
         run = self._passes.backward(is_x_wanted)
-        if self.is_layered and not in_stacks:
+        if self._is_layered and not in_stacks:
             return self._expecting(
                 self._backward_inputs, lambda *given: layered.unstacked(run(*given), is_x_wanted)
             )
@@ -136,13 +137,27 @@ class Launch:
 
     def _way(self, is_x_wanted: bool) -> Way:
         forward: Run = self._passes.forward
-        masks, is_layered = self._chain.has_masks, self.is_layered
         if not self._is_training:
-            return lambda addresses, *tensors: forward(tensors if is_layered else addresses, True)
+            return lambda arguments, *_: forward(arguments, True)
+        masks = self._chain.has_masks
         wanted = is_x_wanted, *[True] * (len(self._inputs) - 1 - masks), *[False] * masks
-        recorded = functools.partial(recorded_backward, self._chain)
-        backward = self.for_backward(is_x_wanted)
-        return Passes(forward, backward, recorded, wanted, takes_tensors=is_layered).way
+
+        def recorded(*tensors: Tensor) -> list[Any]:
+            return [*compress(recorded_backward(self._chain, *tensors), wanted)]
+
+        return Passes(forward, self.for_backward(is_x_wanted), recorded, wanted).way
+
+
+class _OfTensors[T](Site[T]):
+    """For `Layered`, which takes tensors in place of their addresses."""
+
+    def prepare(self, values: Sequence[Any]) -> Ready[T]:
+        ready = super().prepare(values)
+        return ready and (ready[0], [*values])
+
+
+def _site_on[T](device: torch.device, find: Callable[[Sequence[Any]], Ready[T]]) -> Site[T]:
+    return _OfTensors(find) if is_layered(device) else Site(find)
 
 
 def _expecting(
@@ -163,7 +178,7 @@ def _expecting(
         is_dense = all(each.is_contiguous() and not each.is_neg() for each in tensors)
         return (run, addresses) if is_dense and all(addresses) else None
 
-    return Site(find)
+    return _site_on(device, find)
 
 
 class Native:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ogive.frameworks.torch import private
 from ogive.frameworks.torch.private import is_eager
+from ogive.memo import recent
 
 PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _KNOWN = PLAIN | {float}
@@ -53,36 +54,40 @@ class Site[T]:
         return ready
 
 
+@recent
+def spreader(wanted: tuple[bool, ...]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    """From None and then the wanted gradients, to the result of a node's backward pass. Our nodes
+    have two arguments before their inputs."""
+    places = count(1)
+    return operator.itemgetter(0, 0, *(next(places) if want else 0 for want in wanted))
+
+
 class Passes:
     """A call with one output, whose backward pass gets all its inputs.
 
     `forward` gives the output and then whatever it keeps. `backward` takes the inputs, the
     cotangent and what was kept, and gives the gradients that are `wanted`. `recorded` takes the
-    cotangent and the inputs, and gives a gradient or None for each, such that torch can trace it.
+    cotangent and the inputs, and gives the same such that torch can trace it.
     """
 
-    __slots__ = "backward", "forward", "inputs", "recorded", "spread", "takes_tensors", "way"
+    __slots__ = "backward", "forward", "inputs", "recorded", "spread", "way"
 
     def __init__(
         self,
         forward: Run,
         backward: Site[Run],
-        recorded: Callable[..., Sequence[Tensor | None]],
-        wanted: Sequence[bool],
-        *,
-        takes_tensors: bool = False,  # in place of their addresses
+        recorded: Callable[..., Sequence[Tensor]],
+        wanted: tuple[bool, ...],
     ) -> None:
         self.forward, self.backward, self.recorded = forward, backward, recorded
-        self.inputs, self.takes_tensors = len(wanted), takes_tensors
-        places = count(1)
-        self.spread = operator.itemgetter(0, 0, *(next(places) if want else 0 for want in wanted))
+        self.inputs, self.spread = len(wanted), spreader(wanted)
         self.way: Way = functools.partial(_apply, self)
 
 
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: Passes, addresses: Any, *inputs: Tensor) -> tuple[Tensor]:
-        y, *kept = passes.forward(inputs if passes.takes_tensors else addresses, False)
+        y, *kept = passes.forward(addresses, False)
         ctx.passes = passes
         ctx.save_for_backward(*inputs, *kept)
         ctx.set_materialize_grads(False)
@@ -105,13 +110,13 @@ def _backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
         ready = passes.backward.prepare(tensors)
     if not ready:
         return _recorded(passes, cotangent, saved)
-    return passes.spread((None, *ready[0](tensors if passes.takes_tensors else ready[1], True)))
+    return passes.spread((None, *ready[0](ready[1], True)))
 
 
 def _recorded(passes: Passes, cotangent: Tensor | None, saved: Sequence[Tensor]) -> tuple[Any, ...]:
     if cotangent is None:
         return (None,) * (2 + passes.inputs)
-    return None, None, *passes.recorded(cotangent, *saved[: passes.inputs])
+    return passes.spread((None, *passes.recorded(cotangent, *saved[: passes.inputs])))
 
 
 _apply = private.bare_apply(_Node)
