@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import ogive as og
-from ogive.targets.cpu import call
+from ogive.targets.cpu import runtime
 
 f = og.normalized(og.gelu)
 
@@ -33,13 +33,13 @@ def test_every_way_to_change_a_parameter_is_noticed():
 @pytest.fixture
 def stages_run(monkeypatch):
     """How many stages each native call has. Moments are one of their own."""
-    counts, run = [], call.run
+    counts, run = [], runtime.runner()
 
     def counting(code, *rest):
         counts.append(int.from_bytes(code[:8], sys.byteorder))
-        run(code, *rest)
+        return run(code, *rest)
 
-    monkeypatch.setattr(call, "run", counting)
+    monkeypatch.setattr(runtime, "runner", lambda: counting)
     return counts
 
 

@@ -59,6 +59,13 @@ def test_calls_that_differ_in_one_way_at_a_time(draw):
             assert_close(*(torch.autograd.grad(n, wanted, cotangent) for n in (y, expected)))
 
 
+def test_autocast_is_noticed_between_equal_calls():
+    layer, x = UnitLinear(SIDE, SIDE), torch.randn(3, SIDE)
+    for is_on in False, False, True, False:
+        with torch.autocast("cpu", torch.bfloat16, is_on):
+            assert layer(x).dtype is functional.linear(x, layer.weight).dtype
+
+
 def test_a_missing_cotangent_gives_no_gradient():
     class Blocking(torch.autograd.Function):
         forward = staticmethod(lambda ctx, y: y.clone())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ogive.graph.program import Program
@@ -18,9 +18,18 @@ _LARGEST_ENTRY = 1 << 20
 _MEMORY_BYTES = 64 << 20
 
 
-def run(code: bytes, arguments: bytes, team: bytes) -> None:
-    if runtime.runner()(code, arguments, team):
-        raise _out_of_memory()
+type Run = Callable[[Sequence[Any], bytes], None]  # on addresses and numbers, and a team
+
+
+def runner(code: bytes, pack: Callable[..., bytes], owner: object) -> Run:
+    """Runs a plan's `code`, whose kernels `owner` keeps alive."""
+    driver = runtime.runner()
+
+    def run(arguments: Sequence[Any], team: bytes, _owner: object = owner) -> None:
+        if driver(code, pack(*arguments), team):
+            raise MemoryError("no memory is left for a kernel's per-channel values")
+
+    return run
 
 
 class Call:
@@ -32,8 +41,7 @@ class Call:
     def __init__(self, program: Program, inputs: Sequence[Layout]) -> None:
         self._program = program
         self.plan = Plan(program, inputs)
-        self._runner = runtime.runner()
-        self._code, self._pack = self.plan.code, self.plan.pack
+        self.run = runner(self.plan.code, self.plan.pack, self.plan.kernels)
         used = [inputs[i] for i in self.plan.precise_inputs]
         self._spans = [(i, _span(inputs[i])) for i in self.plan.precise_inputs]
         self.can_remember = (
@@ -44,10 +52,6 @@ class Call:
             and all(min(layout.strides, default=0) >= 0 for layout in used)
             and sum(span for _, span in self._spans) <= _LARGEST_ENTRY
         )
-
-    def run(self, arguments: list[Any], team: bytes) -> None:
-        if self._runner(self._code, self._pack(*arguments), team):
-            raise _out_of_memory()
 
     def run_remembering(self, arguments: list[Any], team: bytes) -> None:
         """`run`, skipping the per-channel stage if it has seen these parameter values before.
@@ -60,16 +64,15 @@ class Call:
             for i, span in self._spans
         ]
         key = (plan.stage_key, *contents)
-        block = _memory.get(key)
-        code = plan.code_after_precise
-        if block is None:
-            block, code = plan.new_block(), plan.code
-            for (i, span), content in zip(self._spans, contents, strict=True):
-                if span:  # read the copy, in case another thread is changing the original
-                    arguments[i] = runtime.address_of(content)
-        run(code, plan.pack(*arguments, ctypes.addressof(block)), team)
-        if code is plan.code:
-            _memory.add(key, block, plan.block_bytes + sum(span for _, span in self._spans))
+        if (block := _memory.get(key)) is not None:
+            plan.run_after_precise([*arguments, ctypes.addressof(block)], team)
+            return
+        block = plan.new_block()
+        for (i, span), content in zip(self._spans, contents, strict=True):
+            if span:  # read the copy, in case another thread is changing the original
+                arguments[i] = runtime.address_of(content)
+        plan.run([*arguments, ctypes.addressof(block)], team)
+        _memory.add(key, block, plan.block_bytes + sum(span for _, span in self._spans))
 
     @functools.cached_property
     def _remembering_plan(self) -> _RememberingPlan:
@@ -86,7 +89,8 @@ class _RememberingPlan(Plan):
         self.block_layout = NUMBER
         super().__init__(program, inputs)
         self.new_block = ctypes.c_char * self.block_bytes
-        self.code_after_precise = self.record(self.stages[1:])
+        self.run = runner(self.code, self.pack, self.kernels)
+        self.run_after_precise = runner(self.record(self.stages[1:]), self.pack, self.kernels)
         # Calls that differ only in the size of the batch share their entries.
         layouts = [inputs[i] for i in self.precise_inputs]
         self.stage_key = repr((program.key, self.block_layout, layouts))
@@ -120,7 +124,3 @@ def _span(layout: Layout) -> int:
         (size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True)
     )
     return 0 if layout is NUMBER else (last + 1) * ITEM_SIZES[layout.dtype]
-
-
-def _out_of_memory() -> MemoryError:
-    return MemoryError("no memory is left for a kernel's per-channel values")

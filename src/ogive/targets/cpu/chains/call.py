@@ -8,15 +8,12 @@ import struct
 from collections.abc import Callable, Sequence
 
 from ogive.graph.chain import Chain
-from ogive.targets.cpu import call
-from ogive.targets.cpu.call import Call
+from ogive.targets.cpu.call import Call, Run, runner
 from ogive.targets.cpu.chains import passes
 from ogive.targets.cpu.chains.backward import backward
 from ogive.targets.cpu.chains.linked import Address
 from ogive.targets.geometry import ITEM_SIZES
 from ogive.targets.planner import Place
-
-Run = Callable[[Sequence[int], bytes], None]  # on addresses and a team
 
 
 class ChainCall:
@@ -75,8 +72,4 @@ class ChainCall:
         linked = kind(chain, self._sizes, operands).linked()
         code, count = linked.code(), next(pointers).position - len(numbers)
         pack = struct.Struct(f"{len(numbers)}d{count}Q").pack
-
-        def run(addresses: Sequence[int], team: bytes, _owner_of_kernels: object = linked) -> None:
-            call.run(code, pack(*numbers, *addresses), team)
-
-        return run
+        return runner(code, functools.partial(pack, *numbers), linked)
