@@ -16,6 +16,7 @@ from ogive.graph.node import (
     const,
     flag,
     is_const,
+    is_never_positive,
     make,
     select,
 )
@@ -68,7 +69,11 @@ def growing_exponentials(pieces: Pieces) -> list[Node]:
         node for node in pieces.nodes if node.op == "pow" or _growth(node) is Growth.EXPONENTIAL
     )
     return [
-        n for n in powers if pieces.varies(n.args[-1]) and (bounds[n].high <= 1) is not flag(True)
+        node
+        for node in powers
+        if pieces.varies(node.args[-1])
+        and (bounds[node].high <= 1) is not flag(True)
+        and (node.op == "pow" or not is_never_positive(node.args[0]))
     ]
 
 

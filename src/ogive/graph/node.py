@@ -236,6 +236,9 @@ def is_never_positive(x: Node) -> bool:
     """As far as its form shows."""
     if x.op == "mul" and x.args[0].op == "const" and x.args[0].payload < 0:
         return x.args[1].is_never_negative
+    if x.op == "select":  # −|y|, as it is written where its slope at 0 counts
+        test, yes, no = x.args
+        return test is (no > 0) and yes is -no
     return x.op == "neg" and x.args[0].is_never_negative
 
 

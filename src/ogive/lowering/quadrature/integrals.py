@@ -61,7 +61,7 @@ class Integrals:
         return fill(nodes, {U: u, Z: number(z), **(sides or {})})
 
     def may_hide(
-        self, feature: Feature, rows: Sequence[Node], gap: Node, sides: Sides | None = None
+        self, feature: Feature, rows: Sequence[Node], gap: Operand, sides: Sides | None = None
     ) -> Node:
         """Whether a feature may lie between these rows of points, which are `gap` apart."""
         result = flag(not feature.is_harmless)
