@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ogive.graph import ops
-from ogive.graph.node import ZERO, Node, flag, select
+from ogive.graph.node import ONE, ZERO, Node, flag, select
 from ogive.lowering.quadrature.integrals import Integrals, any_of
 from ogive.lowering.quadrature.panels import ROW_LENGTH
 from ogive.lowering.quadrature.powers import by_powers
@@ -30,10 +30,15 @@ def on_grid(integrals: Integrals) -> tuple[Node, list[Node]]:
         return flag(False), [ZERO] * len(integrals.integrands)
     may_do = ~integrals.measure.is_narrow
     may_do &= ~any_of(each.is_heavy | ~(each.end <= NEAR) for each in integrals.tails)
-    coarse = _Round(integrals, _FIRST_ROW)
-    first, second = coarse.results(), _Round(integrals, _SECOND_ROW, coarse).results()
-    goes_on = may_do & (first[0] > 0)
-    wrong, *totals = (ops.rarely(goes_on, *pair) for pair in zip(second, first, strict=True))
+    first = _Round(integrals, _FIRST_ROW)
+    # A loop of one step, which every target can skip. Only what reads its state stays inside it.
+    wrong, *totals = ops.loop(
+        "grid",
+        first.results(),
+        lambda wrong, *_: may_do & (wrong > 0),
+        lambda one, *_: _Round(integrals, _SECOND_ROW, first, one).results(),
+        limit=1,
+    )
     return may_do & (wrong == 0), totals
 
 
@@ -41,6 +46,7 @@ class _Round(NamedTuple):
     integrals: Integrals
     z: np.ndarray
     before: _Round | None = None
+    one: Node = ONE  # a factor of the points
 
     def results(self) -> list[Node]:
         """1 if the points so far are not enough, and else 0; then each integral."""
@@ -91,4 +97,4 @@ class _Round(NamedTuple):
 
     @property
     def _points(self) -> Sequence[Node]:
-        return [ops.table(z.tolist()) for z in (self.z, -self.z)]
+        return [self.one * ops.table(z.tolist()) for z in (self.z, -self.z)]
