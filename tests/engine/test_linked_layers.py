@@ -80,7 +80,7 @@ def test_any_size_is_right_with_the_same_bits_on_any_threads(kind, dtype):
     torch.manual_seed(0)
     for _ in range(25):
         width = rng.choice([1, 2, 3, 7, 16, 33, 68, 131, 290, 530])
-        batch = rng.choice([1, 2, 3, 7, 16, 33, 131, 290, 530, 1301])
+        batch = rng.choice([1, 2, 3, 4, 7, 16, 33, 131, 290, 530, 1301])
         fan_in, depth = rng.choice([3, 4, 17, 64, 512, 700]), rng.randint(1, 1 + 2 * chain.arrays)
         case = chain, *drawn(chain, batch, fan_in, width, depth, dtype)
         results = natively(*case, threads=1)
@@ -98,22 +98,24 @@ def test_a_long_batch_has_the_same_bits_in_turn_and_side_by_side(kind):
     assert all(map(torch.equal, results, natively(*case, threads=5)))
 
 
-@pytest.mark.parametrize("norm", [1e-15, 1e15])
+@pytest.mark.parametrize("batch", [3, 5])
+@pytest.mark.parametrize("norm", [1e-25, 1e15])
 @pytest.mark.parametrize("kind", CHAINS)
-def test_the_weights_may_have_any_norm(kind, norm):
+def test_the_weights_may_have_any_norm(kind, norm, batch):
     torch.manual_seed(0)
-    cotangent, inputs = drawn(CHAINS[kind], 5, 40, 20, 1, torch.float32)
+    cotangent, inputs = drawn(CHAINS[kind], batch, 40, 20, 1, torch.float32)
     inputs[1] *= norm
     case = CHAINS[kind], cotangent, inputs
     assert_close(natively(*case, threads=1), by_torch(*case))
 
 
+@pytest.mark.parametrize("batch", [3, 5])
 @pytest.mark.parametrize("kind", CHAINS)
-def test_a_row_of_zeros_has_no_effect_and_no_gradient(kind):
-    chain, cotangent, inputs = CHAINS[kind], *drawn(CHAINS[kind], 5, 40, 20, 1, torch.float32)
+def test_a_row_of_zeros_has_no_effect_and_no_gradient(kind, batch):
+    chain, cotangent, inputs = CHAINS[kind], *drawn(CHAINS[kind], batch, 40, 20, 1, torch.float32)
     axis = 0 if chain.outputs_first else 1
     inputs[1].select(axis, 3).zero_()
     results = natively(chain, cotangent, inputs, threads=1)
     assert not results[2].select(axis, 3).any()
     bias = inputs[2][3] if chain.arrays else torch.zeros(())
-    torch.testing.assert_close(results[0][:, 3], bias.sin().expand(5))
+    torch.testing.assert_close(results[0][:, 3], bias.sin().expand(batch))

@@ -14,7 +14,7 @@ import ogive.frameworks.torch as adapter
 from ogive.frameworks.torch import kept, kernels, private
 from ogive.frameworks.torch.kept import Dropped
 from ogive.frameworks.torch.private import is_eager
-from ogive.frameworks.torch.repeating import PLAIN, Passes, Ready, Run, Site, Way, spreader
+from ogive.frameworks.torch.repeating import PLAIN, Passes, Ready, Run, Site, Way, spread
 from ogive.frameworks.views import Views, inward, outward
 from ogive.graph.program import Program
 from ogive.graph.split import Split, on_arrays
@@ -123,10 +123,10 @@ def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]
         vjp = program.vjp(wanted, given) if any(given) else None
     if vjp and not torch.is_grad_enabled():
         if is_eager() and (ready := kernels.prepare(vjp, inputs, views)):
-            return spreader(wanted)((None, *ready[0].run(ready[1], True)))
+            return spread(ready[0].run(ready[1], True), wanted)
         if split and torch.compiler.is_compiling() and not views:
             inputs = kept.as_tensors(inputs, inputs[program.inputs].new_zeros(0))
-            return spreader(wanted)((None, *adapter.operator.run(vjp, inputs)))
+            return spread(adapter.operator.run(vjp, inputs), wanted)
     return _recorded_backward(ctx, *cotangents, saved=values)
 
 
@@ -152,7 +152,7 @@ def _recorded_backward(
     if all(cotangent is None for cotangent in cotangents):
         return (None,) * (2 + len(wanted))
     results = _gradients(call, split, wanted, saved or _saved(ctx)[2], cotangents)
-    return spreader(wanted)((None, *results))
+    return spread(results, wanted)
 
 
 def _gradients(

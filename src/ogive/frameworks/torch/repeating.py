@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress, count
 from typing import Any
 
@@ -17,7 +17,6 @@ from torch import Tensor
 
 from ogive.frameworks.torch import private
 from ogive.frameworks.torch.private import is_eager
-from ogive.memo import recent
 
 PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _KNOWN = PLAIN | {float}
@@ -54,12 +53,10 @@ class Site[T]:
         return ready
 
 
-@recent
-def spreader(wanted: tuple[bool, ...]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
-    """From None and then the wanted gradients, to the result of a node's backward pass. Our nodes
-    have two arguments before their inputs."""
-    places = count(1)
-    return operator.itemgetter(0, 0, *(next(places) if want else 0 for want in wanted))
+def spread(gradients: Iterable[Any], wanted: Sequence[bool]) -> tuple[Any, ...]:
+    """The result of a backward pass. Our nodes have two arguments before their inputs."""
+    remaining = iter(gradients)
+    return None, None, *[next(remaining) if want else None for want in wanted]
 
 
 class Passes:
@@ -70,7 +67,7 @@ class Passes:
     cotangent and the inputs, and gives the same such that torch can trace it.
     """
 
-    __slots__ = "backward", "forward", "inputs", "recorded", "spread", "way"
+    __slots__ = "backward", "forward", "inputs", "recorded", "spread", "wanted", "way"
 
     def __init__(
         self,
@@ -80,7 +77,9 @@ class Passes:
         wanted: tuple[bool, ...],
     ) -> None:
         self.forward, self.backward, self.recorded = forward, backward, recorded
-        self.inputs, self.spread = len(wanted), spreader(wanted)
+        self.inputs, self.wanted = len(wanted), wanted
+        # From None and then the gradients. It is quicker, but Dynamo cannot trace it.
+        self.spread = operator.itemgetter(*(place or 0 for place in spread(count(1), wanted)))
         self.way: Way = functools.partial(_apply, self)
 
 
@@ -116,7 +115,7 @@ def _backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
 def _recorded(passes: Passes, cotangent: Tensor | None, saved: Sequence[Tensor]) -> tuple[Any, ...]:
     if cotangent is None:
         return (None,) * (2 + passes.inputs)
-    return passes.spread((None, *passes.recorded(cotangent, *saved[: passes.inputs])))
+    return spread(passes.recorded(cotangent, *saved[: passes.inputs]), passes.wanted)
 
 
 _apply = private.bare_apply(_Node)

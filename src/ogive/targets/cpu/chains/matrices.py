@@ -10,7 +10,7 @@ from math import ceil
 from typing import NamedTuple
 
 from ogive.graph.node import Node, var
-from ogive.graph.program import Shape
+from ogive.graph.program import Program, Shape
 from ogive.graph.walk import ordered
 from ogive.targets.cpu import jit, kernel
 from ogive.targets.cpu.chains.linked import Address, Linked
@@ -72,6 +72,14 @@ def room(linked: Linked, name: str, like: Matrix) -> Matrix:
     length = (ceil(columns / 16) | 1) * 16
     size = ceil(rows / 16) * 16 * length * ITEM_SIZES[dtype]
     return Matrix(Layout(dtype, (rows, columns), (length, 1)), linked.room(name, size))
+
+
+def add_program(
+    linked: Linked, source: Program, inputs: Sequence[Matrix], *results: Matrix
+) -> None:
+    outputs = tuple(each.layout for each in results)
+    plan = linked.plan(source, *(each.layout for each in inputs), outputs=outputs)
+    linked.add(plan, *(each.at for each in (*inputs, *results)))
 
 
 def add_product(

@@ -87,7 +87,8 @@ class Pass(abc.ABC):
         factors = self._kept.after(self._kept_bytes - (self._sizes.depth - layer) * self._row)
         weights = self._like_weights(layer, self._parameters[layer][0])
         column = self._samples(factors, range(1)).T
-        return UnitLayer(self._linked, weights, column, threads, is_centred=self._chain.centre)
+        batch, centre = self._sizes.batch, self._chain.centre
+        return UnitLayer(self._linked, weights, column, threads, batch=batch, is_centred=centre)
 
     def _like_weights(self, layer: int, array: Address) -> Matrix:
         order = (0, 1) if self._chain.outputs_first else (1, 0)

@@ -6,35 +6,27 @@ multiplies by the inverse norms, so unit weights cost little more than raw ones,
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from math import ceil
 
 from ogive.graph.chain import FROM_SQUARES
 from ogive.graph.node import var
-from ogive.graph.ops import rarely, row_sum
-from ogive.graph.program import ROW, Program, program
-from ogive.graph.rows import as_total, inverse_norm, is_extreme, mean
+from ogive.graph.ops import row_sum
+from ogive.graph.program import ROW, program
+from ogive.graph.rows import mean
 from ogive.graph.walk import rewrite
-from ogive.targets.cpu.chains import matrices
+from ogive.targets.cpu.chains import few_samples, matrices
 from ogive.targets.cpu.chains.linked import Linked, Task, cut
 from ogive.targets.cpu.chains.matrices import FEW_TERMS, Matrix
 
 # The rows and columns of a block of a second factor. Its side along memory is long.
 _BLOCK, _TRANSPOSED_BLOCK, _BLOCK_OF_SAMPLES = (256, 256), (512, 64), (128, 256)
 _FEWEST_TO_SHARE = 1 << 14  # weights in a task
-_FEW_SAMPLES = 2  # for which it does not pay to transpose the weights
 
 COPY = program(1, [var(0)])
 _SCALED = program(2, [var(0) * var(1)])
 # The dot products of rows, which lie along memory or across it. The third input gives a shape.
 _DOTS_ALONG, _DOTS_ACROSS = (program(3, [var(0) * var(1)], [shape]) for shape in (ROW, 2))
-_SCALED_DOTS = program(3, [var(0) * var(1) * var(2)], [ROW])
-_DOTS_AND_SQUARES = program(2, [var(0) * var(1), var(0) * var(0)], [ROW, ROW])
-# From the weights, one sample, and those two sums.
-_FACTOR = inverse_norm(var(0), var(3))
-_OUTPUT = rarely(is_extreme(var(3)), row_sum(var(0) * _FACTOR * var(1)), var(2) * _FACTOR)
-_OUTPUTS_AND_FACTORS = program(4, [as_total(_OUTPUT), as_total(_FACTOR)], [ROW, ROW])
 # From the unit weights' gradient, the weights, their inverse norms, and that gradient's component
 # along each row of unit weights.
 _TO_WEIGHTS = (var(0) - var(1) * var(2) * var(3)) * var(2)
@@ -53,9 +45,12 @@ class UnitLayer:
         factors: Matrix,
         threads: int,
         *,
+        batch: int,
         is_centred: bool = False,
     ) -> None:
         self._linked, self._threads = linked, threads
+        self._add = partial(matrices.add_program, linked)
+        self._has_few_samples = batch <= few_samples.MOST
         self._to_rows = _TO_CENTRED_ROWS if is_centred else _TO_ROWS
         self._weights, self._factors = weights, factors
         self._spread = factors.repeated(weights.shape[1])
@@ -71,27 +66,20 @@ class UnitLayer:
 
     def add_forward(self, x: Matrix, y: Matrix, *, finds_norms: bool) -> None:
         """To find them now brings the weights into the cache, and best a strip at a time."""
-
-        def in_one_reading(strip: range) -> None:
-            weights, factors = self._weights.rows(strip), self._factors.rows(strip)
-            sums = [self._room(name, factors) for name in ("dots", "squares")]
-            for sample in _steps(x.shape[0], 1):
-                inputs, outputs = [weights, x.rows(sample)], y.rows(sample).T.rows(strip)
-                self._add(_DOTS_AND_SQUARES, inputs, *sums)
-                self._add(_OUTPUTS_AND_FACTORS, inputs + sums, outputs, factors)
-
-        if not self._weights.is_by_rows:
+        if self._has_few_samples:
+            few_samples.add_forward(self._linked, self._weights, self._factors, x, y)
+        elif self._weights.is_by_rows:
+            self._add_product(x, self._weights.T, self._spread.T, y, finds_norms)
+        else:
             if finds_norms:
                 self.add_norms()
             self._add_product(x, self._weights.T, self._spread.T, y)
-        elif x.shape[0] <= _FEW_SAMPLES:
-            strips = self._strips(self._weights, _BLOCK[0])
-            self._linked.share([partial(in_one_reading, n) for n in strips], self._threads)
-        else:
-            self._add_product(x, self._weights.T, self._spread.T, y, finds_norms)
 
     def add_to_input(self, cotangent: Matrix, result: Matrix) -> None:
-        self._add_product(cotangent, self._weights, self._spread, result)
+        if self._has_few_samples:
+            few_samples.add_to_input(self._linked, self._weights, self._factors, cotangent, result)
+        else:
+            self._add_product(cotangent, self._weights, self._spread, result)
 
     def tasks_to_weights(
         self, x: Matrix, y: Matrix | None, cotangent: Matrix, result: Matrix
@@ -138,28 +126,20 @@ class UnitLayer:
         self, a: Matrix, b: Matrix, factors: Matrix, result: Matrix, finds_norms: bool = False
     ) -> None:
         """a @ (b · factors). Threads share out strips of the result's columns."""
-        samples, inner = a.shape
         depth, width = _BLOCK if b.is_by_rows else _TRANSPOSED_BLOCK
 
-        def one_by_one(b: Matrix, factors: Matrix, result: Matrix) -> None:
-            for sample in _steps(samples, 1):
-                self._add(_SCALED_DOTS, [b.T, factors.T, a.rows(sample)], result.rows(sample).T)
-
-        def together(b: Matrix, factors: Matrix, result: Matrix) -> None:
-            for part in _steps(inner, depth):
-                block, scale = b.rows(part), factors.rows(part)
+        def add(strip: range) -> None:
+            if finds_norms:
+                self.add_norms(strip)
+            for part in _steps(a.shape[1], depth):
+                block, scale = (each.columns(strip).rows(part) for each in (b, factors))
                 unit = matrices.room(self._linked, "b", block)
                 if b.is_by_rows:
                     self._add(_SCALED, [block, scale], unit)
                 else:
                     matrices.add_transpose(self._linked, block.T, scale.T, unit)
-                matrices.add_product(self._linked, a.columns(part), unit, result, part.start > 0)
-
-        def add(strip: range) -> None:
-            if finds_norms:
-                self.add_norms(strip)
-            way = one_by_one if samples <= _FEW_SAMPLES and not b.is_by_rows else together
-            way(b.columns(strip), factors.columns(strip), result.columns(strip))
+                operands = a.columns(part), unit, result.columns(strip)
+                matrices.add_product(self._linked, *operands, part.start > 0)
 
         self._linked.share([partial(add, n) for n in self._strips(b.T, width)], self._threads)
 
@@ -184,11 +164,6 @@ class UnitLayer:
 
     def _room(self, name: str, column: Matrix) -> Matrix:
         return column._replace(at=self._linked.room(name, self._column_bytes))
-
-    def _add(self, source: Program, inputs: Sequence[Matrix], *results: Matrix) -> None:
-        outputs = tuple(each.layout for each in results)
-        plan = self._linked.plan(source, *(each.layout for each in inputs), outputs=outputs)
-        self._linked.add(plan, *(each.at for each in (*inputs, *results)))
 
     def _strips(self, weights: Matrix, longest: int) -> list[range]:
         """Of its rows. They cut no sum, so results do not depend on the number of threads."""
