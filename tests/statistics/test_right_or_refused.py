@@ -161,6 +161,22 @@ def test_float32_agrees_with_float64_at_very_many_points(f):
     assert_meets_contract(og.moments(f, bias, scale), og.moments(f, *np.float64([bias, scale])))
 
 
+@pytest.mark.parametrize("f", [og.tanh, og.mish])
+def test_two_derivatives_on_the_grid_agree_with_those_of_the_panels(f):
+    """Only float32 tries the grid. These scales need one round of it, or two, or the panels."""
+    rng = np.random.default_rng(0)
+    points = np.float32([rng.normal(0, 1, 500), np.geomspace(0.05, 4, 500)])
+
+    def results(dtype):
+        inputs = [torch.tensor(each, dtype=dtype, requires_grad=True) for each in points]
+        mean, std = og.moments(f, *inputs)
+        first = torch.autograd.grad((mean + 2 * std).sum(), inputs, create_graph=True)
+        second = torch.autograd.grad((first[0] + 2 * first[1]).sum(), inputs)
+        return torch.stack([mean, std, *first, *second]).detach().numpy()
+
+    np.testing.assert_allclose(results(torch.float32), results(torch.float64), 1e-4, 1e-4)
+
+
 def test_a_triple_root_at_many_biases():
     f = og.activation(lambda x: 1 if x**3 > 0 else 0)
     bias = torch.linspace(-1, 1, 201, requires_grad=True)
