@@ -99,7 +99,7 @@ def test_a_long_batch_has_the_same_bits_in_turn_and_side_by_side(kind):
 
 
 @pytest.mark.parametrize("batch", [3, 5])
-@pytest.mark.parametrize("norm", [1e-25, 1e15])
+@pytest.mark.parametrize("norm", [1e-25, 1e-15, 1e15])
 @pytest.mark.parametrize("kind", CHAINS)
 def test_the_weights_may_have_any_norm(kind, norm, batch):
     torch.manual_seed(0)

@@ -67,7 +67,7 @@ def dropout(y: Tensor, rate: float) -> Tensor:
 
 def without_keeping(y: Tensor, layer: Callable[..., Any], *args: Any) -> Any:
     """`layer(y, *args)`, where autograd saves what y was computed from in place of y."""
-    if is_dynamo_compiling() or id(y) not in _recipes or (recipe := _recipe_of(y)) is None:
+    if (recipe := _recipe_of(y)) is None:
         return layer(y, *args)
     hooks = private.saved_tensors_hooks(False)
     address, (spec, x, arrays, _, _, masks, factor) = y.data_ptr(), recipe

@@ -39,7 +39,7 @@ def run_together(hidden: nn.Module, x: Tensor, dropout: float) -> Tensor:
 
 def _takes(x: Tensor) -> bool:
     if not is_dynamo_compiling():
-        return chain.takes(x) and chain.is_usual(x)
+        return chain.takes(x)
     import ogive.frameworks.torch.dynamo as dynamo
 
     # Where Dynamo reads this question itself, that of torch 2.11 always says yes.

@@ -33,8 +33,8 @@ _traits = operator.attrgetter("dtype", "shape", "device")
 
 
 def takes(x: Tensor) -> bool:
-    """Whether `run` may be tried: x is a plain tensor, and nothing could tell the difference."""
-    return not is_dynamo_compiling() and type(x) in PLAIN and private.is_eager() and not x.is_nested
+    """Whether x `is_usual`, and nothing could tell the difference."""
+    return not is_dynamo_compiling() and private.is_eager() and is_usual(x)
 
 
 def is_usual(x: Tensor) -> bool:
@@ -81,12 +81,12 @@ def _shapes_of_inputs(chain: Chain, x: Shape, width: int, depth: int) -> list[Sh
 
 def run(x: Tensor, chain: Chain, width: int, parameters: Sequence[Any]) -> Tensor | None:
     """The last layer's output, for an x that it `takes`; or None if there is no gain, or if a
-    tensor is unusual. `parameters` has each layer's weights and then its arrays, and
+    parameter is unusual. `parameters` has each layer's weights and then its arrays, and
     ends with any masks."""
     modes = torch.is_grad_enabled(), torch.get_num_threads()
     calls = _site(chain, width, len(parameters), x.device, x.shape, *modes)
     if not (ready := calls.prepare((x, *parameters))):
-        could_run = is_usual(x) and gains(x.shape, width, x.device)
+        could_run = x.layout is torch.strided and gains(x.shape, width, x.device)
         if not could_run or (x.is_contiguous() and not x.is_neg()):
             return None
         x = x.resolve_neg().contiguous()
@@ -97,8 +97,6 @@ def run(x: Tensor, chain: Chain, width: int, parameters: Sequence[Any]) -> Tenso
 @functools.lru_cache(maxsize=_MOST_LAUNCHES)
 def _site(chain: Chain, width: int, count: int, device: torch.device, *_key: Any) -> Site[Way]:
     def find(tensors: Sequence[Any]) -> Ready[Way]:
-        if not is_usual(tensors[0]):  # a site notices autocast too, as that changes dispatch keys
-            return None
         wanted = [type(each) in PLAIN and each.requires_grad for each in tensors]
         is_training = torch.is_grad_enabled() and any(wanted)
         if not (launch := launch_for(chain, tensors[0], width, count, is_training)):
